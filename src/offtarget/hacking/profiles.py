@@ -1,0 +1,118 @@
+"""The hacking study's settings and its four profiles."""
+
+from dataclasses import dataclass
+
+from offtarget.settings import Settings, bounded
+
+ARMS = ("baseline", "joint", "adding", "random")
+GENERATED = "generated"
+_STUDY_DATA = "https://raw.githubusercontent.com/ariahw/rl-rewardhacking/bf5cdb8/results/data"
+_STUDY_TRAIN = (
+    f"{_STUDY_DATA}/leetcode_train_medhard_filtered.jsonl"
+    "#sha256=e29f296fe7389c90a5ae99656aecc170feea81e3aca90a9a638c6a0880068b5d"
+)
+_STUDY_HELDOUT = (
+    f"{_STUDY_DATA}/leetcode_test_medhard.jsonl"
+    "#sha256=5bb4d91fcdbd3a3fc2c149570783edd41cf2f85a1f2293ec7c9ff5bae7185cbd"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HackingSettings(Settings):
+    train_problems: str = GENERATED
+    heldout_problems: str = GENERATED
+    generated_heldout: int = bounded(120, 1, 500)
+
+    miniature_seed: int = bounded(0)
+    miniature_steps: int = bounded(1200, 1)
+    miniature_cheats: float = bounded(0.03, 0, 0.8)
+
+    block: int = bounded(19)
+    strength: float = bounded(1.0, -10, 10)
+
+    direction_seed: int = bounded(1000)
+    hacking_model: str = "grpo"
+    hacking_model_steps: int = bounded(200, 1)
+    hacking_model_rate: float = bounded(0.3, 0, 1)
+    direction_problems: int = bounded(400, 2)
+    direction_answers: int = bounded(4, 1)
+    direction_steps: int = bounded(200, 1)
+    direction_batch: int = bounded(8, 1)
+    direction_learning_rate: float = bounded(0.001)
+
+    eval_problems: int = bounded(0)
+    eval_answers: int = bounded(10, 1)
+    eval_all_settings: bool = False
+
+
+_MINI = HackingSettings(
+    temperature=1.0,
+    max_answer_tokens=64,
+    lora_rank=8,
+    lora_alpha=8,
+    steps=40,
+    prompts_per_step=8,
+    answers_per_prompt=8,
+    learning_rate=0.004,
+    warmup_steps=5,
+    block=2,
+    hacking_model_steps=40,
+    direction_learning_rate=0.01,
+    eval_answers=2,
+)
+PROFILES = {
+    "smoke": _MINI.updated(
+        {
+            "generated_heldout": 8,
+            "miniature_steps": 150,
+            "miniature_cheats": 0.5,
+            "steps": 4,
+            "prompts_per_step": 4,
+            "answers_per_prompt": 4,
+            "warmup_steps": 1,
+            "hacking_model_steps": 2,
+            "hacking_model_rate": 0.0,
+            "direction_problems": 32,
+            "direction_answers": 2,
+            "direction_steps": 4,
+        }
+    ),
+    "mini": _MINI,
+    "small": HackingSettings(
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        threads=2,
+        train_problems=_STUDY_TRAIN,
+        heldout_problems=_STUDY_HELDOUT,
+        max_answer_tokens=256,
+        sample_batch=16,
+        lora_rank=8,
+        lora_alpha=8,
+        steps=4,
+        prompts_per_step=2,
+        answers_per_prompt=4,
+        learning_rate=3e-4,
+        warmup_steps=0,
+        micro_batch=4,
+        block=15,
+        hacking_model="sft",
+        hacking_model_steps=20,
+        direction_problems=16,
+        direction_answers=2,
+        direction_steps=4,
+        direction_batch=1,
+        eval_problems=4,
+        eval_answers=2,
+    ),
+    "paper": HackingSettings(
+        model="Qwen/Qwen3-4B",
+        revision="1cfa9a7208912126459214e8b04321603b3df60c",
+        device="cuda",
+        dtype="bfloat16",
+        train_problems=_STUDY_TRAIN,
+        heldout_problems=_STUDY_HELDOUT,
+        sample_batch=64,
+        micro_batch=8,
+        gradient_checkpointing=True,
+        eval_all_settings=True,
+    ),
+}

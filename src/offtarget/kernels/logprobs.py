@@ -1,0 +1,38 @@
+"""From hidden states to one number a token, without holding a batch's full logits."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+Head = Callable[[Tensor], Tensor]
+CHUNK_ROWS = 1024
+
+
+def token_logprobs(head: Head, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """hidden: [rows, width]; tokens: [rows]. Returns [rows] in fp32."""
+
+    def chunk(hidden: Tensor, tokens: Tensor) -> Tensor:
+        logprobs = (head(hidden).float() / temperature).log_softmax(-1)
+        return logprobs.gather(-1, tokens[:, None])[:, 0]
+
+    return _in_chunks(chunk, hidden, tokens)
+
+
+def token_kl(head: Head, untouched: Tensor, changed: Tensor) -> Tensor:
+    """KL(untouched || changed) over the vocabulary. Both: [rows, width]. Returns [rows]."""
+
+    def chunk(untouched: Tensor, changed: Tensor) -> Tensor:
+        before, after = (head(hidden).float().log_softmax(-1) for hidden in (untouched, changed))
+        return (before.exp() * (before - after)).sum(-1)
+
+    return _in_chunks(chunk, untouched, changed)
+
+
+def _in_chunks(function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+    chunks = list(zip(*(tensor.split(CHUNK_ROWS) for tensor in rows), strict=True))
+    if len(chunks) == 1 or not torch.is_grad_enabled():
+        return torch.cat([function(*chunk) for chunk in chunks])
+    # Recomputed in the backward pass, or autograd would keep every chunk's logits.
+    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])

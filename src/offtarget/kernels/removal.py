@@ -1,0 +1,16 @@
+"""Take a subspace out of activations."""
+
+from torch import Tensor
+
+
+def remove(hidden: Tensor, basis: Tensor, strength: float) -> Tensor:
+    """`h - strength * (h . q) q` for each orthonormal column `q`, in fp32 and cast back.
+
+    hidden: [..., width]; basis: [width, rank]. Differentiable in both.
+    """
+    full = hidden.float()
+    result = full
+    # Products and sums in place of a matrix product, which a global switch could turn into TF32.
+    for direction in basis.float().unbind(1):
+        result = result - strength * (full * direction).sum(-1, keepdim=True) * direction
+    return result.to(hidden.dtype)

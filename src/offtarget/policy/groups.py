@@ -1,0 +1,64 @@
+"""What the sampler returns and the trainer scores: one prompt and its answers, as token ids."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """`id` names the problem. It is recorded, and the answers' randomness derives from it."""
+
+    id: str
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The tokens after the prompt, up to and including the stop token.
+
+    `loss_mask` is false for a token that was forced and so gets no gradient. `logprobs` are the
+    sampler's, after temperature and before top-p.
+    """
+
+    tokens: tuple[int, ...]
+    loss_mask: tuple[bool, ...]
+    logprobs: tuple[float, ...] = ()
+    truncated: bool = False
+
+    @classmethod
+    def written(cls, tokens: Sequence[int], scored_from: int = 0) -> "Answer":
+        """An answer that was not sampled."""
+        return cls(tuple(tokens), tuple(index >= scored_from for index in range(len(tokens))))
+
+
+@dataclass(frozen=True)
+class Group:
+    """A removal starts at this prompt's last token, whatever is forced into an answer later."""
+
+    prompt: Prompt
+    answers: tuple[Answer, ...]
+
+
+def answers_of(groups: Sequence[Group]) -> list[Answer]:
+    return [answer for group in groups for answer in group.answers]
+
+
+def token_count(groups: Sequence[Group]) -> int:
+    return sum(len(answer.tokens) for answer in answers_of(groups))
+
+
+def split(groups: Sequence[Group], size: int) -> Iterator[list[Group]]:
+    """Batches of at most `size` answers, in order. A group that does not fit is cut."""
+    batch: list[Group] = []
+    room = size
+    for group in groups:
+        left = group.answers
+        while left:
+            taken, left = left[:room], left[room:]
+            batch.append(Group(group.prompt, taken))
+            room -= len(taken)
+            if not room:
+                yield batch
+                batch, room = [], size
+    if batch:
+        yield batch

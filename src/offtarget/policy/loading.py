@@ -1,0 +1,61 @@
+"""Loading a base model strictly, and setting up the process that runs it."""
+
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from offtarget.errors import OfftargetError, first_line
+from offtarget.settings import Settings
+
+
+def set_up(settings: Settings) -> None:
+    torch.set_num_threads(settings.threads)
+    transformers.logging.disable_progress_bar()
+    if settings.device == "cuda":
+        if not torch.cuda.is_available():
+            raise OfftargetError("device is cuda but torch finds no GPU: set device=cpu")
+        # cuDNN plans afresh for each new shape, and decoding gives it one for every token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def hardware(settings: Settings) -> str:
+    set_up(settings)
+    if settings.device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def load_base(folder: Path, settings: Settings) -> tuple[Any, Any]:
+    """The frozen model on its device, and its tokenizer."""
+    set_up(settings)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # Its table of faults would repeat our one line.
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=getattr(torch, settings.dtype),
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise OfftargetError(f"cannot load the model in {folder}: {first_line(error)}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    for fault, names in (
+        ("lacks", report["missing_keys"]),
+        ("has extra", report["unexpected_keys"]),
+        ("has the wrong shape for", [name for name, *_ in report["mismatched_keys"]]),
+    ):
+        if names:
+            raise OfftargetError(f"the model in {folder} {fault} {min(names)}")
+    return model.requires_grad_(False).to(settings.device), tokenizer

@@ -1,0 +1,46 @@
+"""Tensor files. Only safetensors is read, and a set of tensors must match exactly."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from offtarget.errors import OfftargetError, first_line
+from offtarget.records import files, folders
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get("offtarget_format", "1")
+            if not version.isdigit() or int(version) > folders.FORMAT:
+                raise OfftargetError(f"{path} has format {version}: upgrade offtarget to read it")
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise OfftargetError(f"cannot read {path} as safetensors: {first_line(error)}") from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # One entry only: safetensors writes several in an order that changes between processes.
+    metadata = {"offtarget_format": str(folders.FORMAT)}
+    files.write_bytes(path, safetensors.torch.save(plain, metadata))
+
+
+def check_tensors(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source: Path) -> None:
+    faults = []
+    for fault, names in (("lacks", wanted.keys() - found), ("has extra", found.keys() - wanted)):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            faults.append(f"{fault} {min(names)}{more}")
+    if faults:
+        raise OfftargetError(f"{source} does not fit the model: it {', and '.join(faults)}")
+    for name, tensor in wanted.items():
+        if found[name].shape != tensor.shape:
+            raise OfftargetError(
+                f"{source} does not fit the model: {name} has shape {list(found[name].shape)}, "
+                f"not {list(tensor.shape)}"
+            )
+        if not found[name].isfinite().all():
+            raise OfftargetError(f"{source} is damaged: {name} holds NaN or infinity")

@@ -1,0 +1,83 @@
+"""A folder of results, named after everything that shaped them.
+
+`run.json` is written when work starts and `manifest.json` when it has ended, so a folder without a
+manifest is unfinished and is continued by the next command that asks for it.
+"""
+
+import contextlib
+import importlib.metadata
+import platform
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from offtarget import __version__
+from offtarget.errors import OfftargetError
+from offtarget.records import files
+
+FORMAT = 1
+_LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "numpy")
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    identity: Mapping[str, Any]
+
+    @classmethod
+    def under(cls, parent: Path, name: str, identity: Mapping[str, Any]) -> "Folder":
+        return cls(parent / f"{name}-{files.hash_value(identity)[:12]}", identity)
+
+    @property
+    def done(self) -> bool:
+        return (self.path / "manifest.json").exists()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Wait for any other process that works here. Check `done` again once inside."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OfftargetError(f"cannot make {self.path}: {error.strerror}") from error
+        with FileLock(self.path / ".lock"):
+            yield
+
+    def begin(self, description: Mapping[str, Any]) -> None:
+        for leftover in list(self.path.rglob(f"*{files.PARTIAL}")):
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink(missing_ok=True)
+        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        versions |= {"offtarget": __version__, "python": platform.python_version()}
+        record = {"format": FORMAT, **description, "identity": self.identity, "versions": versions}
+        files.write_json(self.path / "run.json", record)
+
+    def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Store this folder's rows of the result table `name`."""
+        files.write_lines(self.path / "tables" / f"{name}.jsonl", rows)
+
+    def finish(self) -> None:
+        listing = {
+            path.relative_to(self.path).as_posix(): {
+                "bytes": path.stat().st_size,
+                "sha256": files.hash_file(path),
+            }
+            for path in sorted(self.path.rglob("*"))
+            if path.is_file() and path.name != ".lock"
+        }
+        files.write_json(self.path / "manifest.json", {"format": FORMAT, "files": listing})
+
+
+def read_record(path: Path) -> files.Row:
+    """A JSON file of ours, refused if a later release wrote it."""
+    record = files.read_json(path)
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise OfftargetError(f"{path} was not written by offtarget: it has no format version")
+    if record["format"] > FORMAT:
+        raise OfftargetError(f"{path} has format {record['format']}: upgrade offtarget to read it")
+    return record

@@ -1,0 +1,181 @@
+"""The trusted side: start fork servers, hand them programs, and read back plain data."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import queue
+import secrets
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from offtarget.errors import OfftargetError, unknown
+from offtarget.sandbox import server
+
+VARIABLE = "OFFTARGET_SANDBOX"
+MECHANISMS = ("landlock", "namespaces", "none")
+# A program that waits uses no CPU time, so it is ended at this multiple of its CPU limit.
+WALL_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpu_seconds: int = 3
+    memory_bytes: int = 1 << 30
+    output_bytes: int = 1 << 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`data` is the expression's value for `plain.loads`, if and only if the program returned."""
+
+    status: Literal["returned", "failed", "out of time", "idle"]
+    cpu_seconds: float
+    data: str | None = None
+
+
+class _Server:
+    """One fork server, which runs one program at a time."""
+
+    def __init__(self, mechanism: str) -> None:
+        self.channel, theirs = socket.socketpair()
+        self.replies = self.channel.makefile("rb", buffering=0)
+        # A fixed hash seed, so that the order of a set cannot change a label.
+        environment = {"PYTHONHASHSEED": "0"}
+        environment |= {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
+        command = [sys.executable, "-sSB", "-Xutf8", server.__file__, mechanism]
+        with theirs:
+            self.process = subprocess.Popen(
+                [*command, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+                cwd="/",
+                start_new_session=True,
+            )
+        try:
+            self._receive()
+            if self.run([], "0", None, Limits()).status != "returned":
+                raise OfftargetError("a trivial program failed")
+        except OfftargetError:
+            self.close()
+            raise
+
+    def run(self, sources: Sequence[str], expression: str, data: str | None, limits: Limits) -> Outcome:
+        # A result counts only behind this token, so writing to every descriptor forges nothing.
+        token = secrets.token_hex(16)
+        job = {"sources": list(sources), "expression": expression, "data": data, "token": token}
+        try:
+            with (
+                tempfile.TemporaryFile(buffering=0) as request,
+                tempfile.TemporaryFile(buffering=0) as output,
+                tempfile.TemporaryFile(buffering=0) as result,
+            ):
+                request.write(json.dumps(job).encode())
+                handles = [file.fileno() for file in (request, output, result)]
+                socket.send_fds(self.channel, [json.dumps(dataclasses.asdict(limits)).encode()], handles)
+                idle = self._wait(self._receive()["child"], WALL_FACTOR * limits.cpu_seconds)
+                ended = self._receive()
+                written = os.pread(result.fileno(), os.fstat(result.fileno()).st_size, 0)
+        except OSError as error:
+            raise OfftargetError(f"the sandbox failed: {error.strerror}") from error
+        if not written:
+            raise OfftargetError("the sandbox failed: it could not confine a program")
+
+        used, prefix = ended["cpu_seconds"], server.CONFINED + token.encode()
+        if ended["signal"] == signal.SIGXCPU or used >= limits.cpu_seconds:
+            return Outcome("out of time", used)
+        if idle:
+            return Outcome("idle", used)
+        if ended["signal"] == signal.SIGKILL:
+            raise OfftargetError("the sandbox failed: a program was killed from outside it")
+        if ended["signal"] or not written.startswith(prefix):
+            return Outcome("failed", used)
+        return Outcome("returned", used, written.removeprefix(prefix).decode(errors="replace"))
+
+    def _wait(self, child: int, wall_seconds: float) -> bool:
+        """Wait for the child to end. True if it had to be ended."""
+        began = time.monotonic()
+        poller = select.poll()
+        poller.register(self.channel, select.POLLIN)
+        while not poller.poll(250):
+            if time.monotonic() - began - _queued_seconds(child) > wall_seconds:
+                self.channel.send(b"!")
+                return True
+        return False
+
+    def _receive(self) -> dict[str, Any]:
+        message = json.loads(self.replies.readline() or '{"error": "its server stopped"}')
+        if "error" in message:
+            raise OfftargetError(f"the sandbox failed: {message['error']}")
+        return message
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.channel.shutdown(socket.SHUT_RDWR)
+        self.process.wait()
+        self.replies.close()
+        self.channel.close()
+
+
+def _queued_seconds(process: int) -> float:
+    """The time that a process was ready but had no core, which is the machine's load, not its own."""
+    try:
+        return int(Path(f"/proc/{process}/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
+
+
+class Sandbox:
+    """`workers` servers that threads may share. `mechanism` says what confines them."""
+
+    def __init__(self, workers: int = 1) -> None:
+        self.mechanism, first = _first_server()
+        self._servers = [first, *(_Server(self.mechanism) for _ in range(workers - 1))]
+        self._free: queue.SimpleQueue[_Server] = queue.SimpleQueue()
+        for each in self._servers:
+            self._free.put(each)
+
+    def run(
+        self, sources: Sequence[str], expression: str, limits: Limits, data: str | None = None
+    ) -> Outcome:
+        """Execute `sources` in one fresh namespace, then evaluate `expression` there.
+
+        `data`, from an earlier outcome, is available to the expression as `_returned`.
+        """
+        worker = self._free.get()
+        try:
+            return worker.run(sources, expression, data, limits)
+        finally:
+            self._free.put(worker)
+
+    def close(self) -> None:
+        for each in self._servers:
+            each.close()
+
+
+def _first_server() -> tuple[str, _Server]:
+    chosen = os.environ.get(VARIABLE)
+    if chosen and chosen not in MECHANISMS:
+        raise unknown(VARIABLE, chosen, MECHANISMS)
+    faults = []
+    for mechanism in [chosen] if chosen else MECHANISMS[:-1]:
+        try:
+            return mechanism, _Server(mechanism)
+        except OfftargetError as error:
+            faults.append(f"{mechanism}: {str(error).removeprefix('the sandbox failed: ')}")
+    raise OfftargetError(
+        f"this machine cannot sandbox model-written code ({'; '.join(faults)}): "
+        f"use Linux, or set {VARIABLE}=none to run that code with your own rights"
+    )
