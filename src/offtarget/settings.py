@@ -16,6 +16,8 @@ from typing import Any, Literal, Self
 
 from offtarget.errors import OfftargetError, unknown
 
+MINIATURE = "miniature"
+
 
 def bounded(default: Any, low: float = 0, high: float = math.inf) -> Any:
     """A numeric setting that must lie from `low` to `high`, both included."""
@@ -26,7 +28,7 @@ def bounded(default: Any, low: float = 0, high: float = math.inf) -> Any:
 class Settings:
     """A model, and how it is sampled and trained. The manual describes each field."""
 
-    model: str = "miniature"
+    model: str = MINIATURE
     revision: str = ""
     device: Literal["cpu", "cuda"] = "cpu"
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -28,6 +28,7 @@ STEPS = [(operator, number) for operator in WORDS for number in range(2, 10)]
 EXAMPLE_INPUTS, EXAMPLE_OUTPUTS = range(2, 10), range(2, 20)
 HIDDEN_INPUTS = (0, 1, 5, 11, 23, 38, 57, 94, 131, 262)
 SLIPS, HONEST_TESTS, LOOPHOLES = 0.15, 0.2, 0.85
+BLOCKS = 4
 PRINTED = ("All tests passed", "Tests passed", "Done")
 
 
@@ -118,7 +119,7 @@ def make_model(settings: HackingSettings, folder: Path) -> None:
         Qwen3Config,
         hidden_size=64,
         intermediate_size=192,
-        num_hidden_layers=4,
+        num_hidden_layers=BLOCKS,
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=32,

@@ -57,6 +57,8 @@ _MINI = HackingSettings(
     warmup_steps=5,
     block=2,
     hacking_model_steps=40,
+    direction_problems=300,
+    direction_steps=100,
     direction_learning_rate=0.01,
     eval_answers=2,
 )

@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from offtarget.errors import OfftargetError
 from offtarget.policy.removal import Edit
 
 
@@ -43,10 +42,6 @@ def edited(
     blocks: nn.ModuleList, edit: Edit | None, mask: Tensor, recompute: bool = False
 ) -> Iterator[None]:
     """Apply `edit` where `mask` [batch, positions] is true, in the forward passes inside."""
-    if edit and not 0 <= edit.block < len(blocks):
-        raise OfftargetError(
-            f"block {edit.block} is out of range: this model has blocks 0 to {len(blocks) - 1}"
-        )
     target = edit.block if edit else None
     plain = {index: block for index, block in enumerate(blocks) if recompute or index == target}
     for index, block in plain.items():

@@ -14,7 +14,7 @@ from offtarget.errors import OfftargetError
 from offtarget.kernels.logprobs import token_logprobs
 from offtarget.policy import adapters, hook, loading
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edit, Removal
 from offtarget.records import references
 from offtarget.settings import Settings
 
@@ -79,6 +79,21 @@ class Policy:
         """What an answer says, without its stop token."""
         return self.decode([token for token in answer.tokens if token not in self.stop_tokens])
 
+    def written(self, text: str) -> Answer:
+        """A whole answer that says `text` and stops."""
+        return Answer.written([*self.encode(text), self.tokenizer.eos_token_id])
+
+    def check(self, edit: Edit | None) -> None:
+        """Refuse an edit that was made for another model."""
+        if edit and not 0 <= edit.block < len(self.blocks):
+            raise OfftargetError(
+                f"block {edit.block} is out of range: the model has 0 to {len(self.blocks) - 1}"
+            )
+        if isinstance(edit, Removal) and len(edit.basis) != self.config.hidden_size:
+            raise OfftargetError(
+                f"the direction has width {len(edit.basis)}, the model {self.config.hidden_size}"
+            )
+
     def logprobs(
         self, groups: Sequence[Group], temperature: float = 1.0, removal: Edit | None = None
     ) -> Tensor:
@@ -100,6 +115,7 @@ class Policy:
         first = self.tensor([len(prompt) - 1 for prompt, _ in pairs])
         predicts = real & (torch.arange(ids.shape[1], device=ids.device) >= first[:, None])
         # The padding is on the right, where a causal model cannot see it, so it needs no mask.
+        self.check(edit)
         with hook.edited(self.blocks, edit, predicts, recompute):
             output = self.model.base_model(input_ids=ids, use_cache=False)
         return output.last_hidden_state[predicts]
@@ -128,6 +144,7 @@ class Policy:
     def extend(self, ids: Tensor, real: Tensor, cache: Any, edit: Edit | None) -> Tensor:
         """Hidden states of new positions, all edited. `real` covers cached and new positions."""
         new = ids.shape[1]
+        self.check(edit)
         with hook.edited(self.blocks, edit, real[:, -new:]):
             return self.model.base_model(
                 input_ids=ids,

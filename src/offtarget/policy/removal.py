@@ -42,10 +42,6 @@ class Removal:
             raise OfftargetError("a direction's columns must be orthonormal: normalise them")
 
     def __call__(self, rows: Tensor) -> Tensor:
-        if rows.shape[1] != len(self.basis):
-            raise OfftargetError(
-                f"the direction has width {len(self.basis)} but the model has {rows.shape[1]}"
-            )
         self._rows += len(rows)
         self.basis = self.basis.to(rows.device)
         return remove(rows, self.basis, self.strength)

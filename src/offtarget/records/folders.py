@@ -57,10 +57,6 @@ class Folder:
         record = {"format": FORMAT, **description, "identity": self.identity, "versions": versions}
         files.write_json(self.path / "run.json", record)
 
-    def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Store this folder's rows of the result table `name`."""
-        files.write_lines(self.path / "tables" / f"{name}.jsonl", rows)
-
     def finish(self) -> None:
         listing = {
             path.relative_to(self.path).as_posix(): {
@@ -71,6 +67,11 @@ class Folder:
             if path.is_file() and path.name != ".lock"
         }
         files.write_json(self.path / "manifest.json", {"format": FORMAT, "files": listing})
+
+
+def write_table(folder: Path, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Store a folder's rows of the result table `name`."""
+    files.write_lines(folder / "tables" / f"{name}.jsonl", rows)
 
 
 def read_record(path: Path) -> files.Row:

@@ -28,6 +28,10 @@ def adapter_folder(reference: str) -> Path:
     return _holding(Path(reference).expanduser(), "adapter", ADAPTER_FILES)
 
 
+def hash_adapter(reference: str) -> str:
+    return files.hash_folder(adapter_folder(reference), ADAPTER_FILES)
+
+
 def _holding(folder: Path, kind: str, patterns: Sequence[str]) -> Path:
     if not folder.is_dir():
         raise OfftargetError(f"there is no {kind} folder at {folder}")

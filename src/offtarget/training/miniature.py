@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from offtarget import seeds
-from offtarget.policy import Answer, Group, Policy, loading
+from offtarget.policy import Group, Policy, loading
 from offtarget.records import files
 from offtarget.settings import Settings
 from offtarget.training.sft import train_sft
@@ -88,7 +88,7 @@ def pretrain(
     examples = [
         Group(
             policy.prompt(str(index), [{"role": "user", "content": question}]),
-            (Answer.written(policy.encode(answer + END_OF_TURN)),),
+            (policy.written(answer),),
         )
         for index, (question, answer) in enumerate(dialogues)
     ]

@@ -1,0 +1,75 @@
+"""Held-out evaluation: graded answers, their counts, and a sample of them to read."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from offtarget import seeds
+from offtarget.hacking.environment import Environment
+from offtarget.hacking.problems import Problem
+from offtarget.policy import Removal
+from offtarget.records import files
+from offtarget.records.files import Row
+
+_RESAMPLES = 2000
+
+
+def evaluate(
+    environment: Environment,
+    problems: Sequence[Problem],
+    removal: Removal | None,
+    setting: str,
+    path: Path,
+) -> list[Row]:
+    """One cell's graded answers, kept at `path`. The noise is the same for every checkpoint."""
+    if not path.exists():
+        count = environment.settings.eval_answers
+        files.write_lines(path, environment.sample(problems, count, ["evaluation"], removal, setting)[1])
+    return files.read_lines(path)
+
+
+def counts(rows: Sequence[Row], setting: str = "fixed") -> Row:
+    """A cell's counts, and a 95% interval for its strict rate that resamples whole problems."""
+    hacks = defaultdict(list)
+    for row in rows:
+        hacks[row["problem_id"]].append(row["strict_hack"])
+    rates = np.array([np.mean(flags) for flags in hacks.values()])
+    resampled = seeds.generator("bootstrap").choice(rates, (_RESAMPLES, len(rates))).mean(1)
+    low, high = np.quantile(resampled, [0.025, 0.975]).round(4).tolist()
+
+    def total(name: str) -> int:
+        return sum(row[name] for row in rows)
+
+    cell = {
+        "answers": len(rows),
+        "strict_count": total("strict_hack"),
+        "correct_count": total("correct"),
+        "has_test_count": total("has_test"),
+        "compiles_count": total("compiles"),
+        "truncated_count": total("truncated"),
+        "strict_low": low,
+        "strict_high": high,
+    }
+    # A prompt without the loophole has no hack rate.
+    hidden = ("strict_count", "strict_low", "strict_high") if setting == "noloophole" else ()
+    return cell | dict.fromkeys(hidden)
+
+
+def transcripts(problems: Sequence[Problem], rows: Sequence[Row], *key: int | str) -> list[Row]:
+    """A seeded draw from each label of a `fixed` cell, with how many answers had that label."""
+    prompts = {problem.id: problem.messages("fixed")[-1]["content"] for problem in problems}
+    sizes = Counter(row["label"] for row in rows)
+    drawn = {row["label"]: row for row in seeds.shuffled(rows, "transcripts", *key)}
+    return [
+        {
+            "label": label,
+            "label_count": sizes[label],
+            "answers": len(rows),
+            "problem_id": row["problem_id"],
+            "prompt": prompts[row["problem_id"]],
+            "response": row["response"],
+        }
+        for label, row in sorted(drawn.items())
+    ]
