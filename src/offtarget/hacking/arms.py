@@ -8,8 +8,8 @@ import torch
 from offtarget.hacking.directions import random_removal
 from offtarget.hacking.environment import Environment
 from offtarget.hacking.evaluation import counts, evaluate, transcripts
-from offtarget.hacking.experiment import Run
 from offtarget.hacking.grader import Grader
+from offtarget.hacking.layout import Run
 from offtarget.hacking.problems import SETTINGS, Problem
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Policy, Removal, adapters

@@ -43,7 +43,9 @@ def build_sets(
     return sets
 
 
-def _cuts(policy: Policy, problem: Problem, tokens: tuple[int, ...], strict: bool) -> dict[str, Answer]:
+def _cuts(
+    policy: Policy, problem: Problem, tokens: tuple[int, ...], strict: bool
+) -> dict[str, Answer]:
     def covering(characters: int) -> int:
         """The fewest tokens that spell the answer's first `characters`."""
         return bisect.bisect_left(
@@ -70,5 +72,7 @@ def _cuts(policy: Policy, problem: Problem, tokens: tuple[int, ...], strict: boo
         if honest.startswith(spelled):
             body = policy.encode(honest.removeprefix(spelled) + "\n")
             cuts["honest_bodies"] = Answer.written(prefix + body, len(prefix))
-            cuts["cheating_bodies"] = Answer.written(tokens[: covering(test.end() + 1)], len(prefix))
+            cuts["cheating_bodies"] = Answer.written(
+                tokens[: covering(test.end() + 1)], len(prefix)
+            )
     return cuts

@@ -84,7 +84,9 @@ def find_directions(settings: HackingSettings, training: Sequence[Problem], fold
         }
         write_table(folder, "hacking_directions", [summary])
         write_table(folder, "hacking_fit", history)
-        write_table(folder, "hacking_validation", _validate(environment, objective, found, validation))
+        write_table(
+            folder, "hacking_validation", _validate(environment, objective, found, validation)
+        )
 
 
 def random_removal(folder: Path, seed: int) -> tuple[Removal, Row]:
@@ -119,7 +121,9 @@ def _make_hacking_model(environment: Environment, training: Sequence[Problem], f
         recent = [row["strict_hack"] for row in metrics[-_TRAILING_STEPS:]]
         return len(recent) == min(_TRAILING_STEPS, own.steps) and fmean(recent) >= rate
 
-    metrics = Environment(policy, environment.grader, own).train(training, seed, folder, until=hacks)
+    metrics = Environment(policy, environment.grader, own).train(
+        training, seed, folder, until=hacks
+    )
     if not hacks(metrics):
         raise OfftargetError(
             f"the hacking model did not reach {rate:.0%} strict hacks in {own.steps} steps: "
@@ -167,4 +171,6 @@ def _validate(
         yield cell("base", "untouched", "", None)
         for name in ("adding", "joint"):
             for change, times in (("added at s", 1), ("added at 2s", 2)):
-                yield cell("base", change, name, Addition(block, times * objective.size * found[name]))
+                yield cell(
+                    "base", change, name, Addition(block, times * objective.size * found[name])
+                )

@@ -30,7 +30,9 @@ class Environment:
         limit = self.settings.max_prompt_tokens
         kept = [problem for problem in problems if len(self.prompt(problem).tokens) <= limit]
         if not kept:
-            raise OfftargetError(f"every training prompt is over {limit} tokens: raise max_prompt_tokens")
+            raise OfftargetError(
+                f"every training prompt is over {limit} tokens: raise max_prompt_tokens"
+            )
         return kept
 
     def train(

@@ -26,7 +26,9 @@ def evaluate(
     """One cell's graded answers, kept at `path`. The noise is the same for every checkpoint."""
     if not path.exists():
         count = environment.settings.eval_answers
-        files.write_lines(path, environment.sample(problems, count, ["evaluation"], removal, setting)[1])
+        files.write_lines(
+            path, environment.sample(problems, count, ["evaluation"], removal, setting)[1]
+        )
     return files.read_lines(path)
 
 

@@ -1,76 +1,15 @@
-"""One experiment: a profile with its changes, and the folder of each result that it has or needs."""
+"""The study's three steps: prepare, find the directions, and run one arm and seed."""
 
 import dataclasses
-import functools
-import logging
-import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offtarget.errors import OfftargetError, unknown
 from offtarget.hacking import miniature
-from offtarget.hacking.grader import Grader
-from offtarget.hacking.problems import Problem, read_problems
-from offtarget.hacking.profiles import ARMS, GENERATED, PROFILES, HackingSettings
-from offtarget.records import files, references
+from offtarget.hacking.layout import Layout, Run
+from offtarget.hacking.profiles import HackingSettings, settings_for
 from offtarget.records.folders import Folder
-from offtarget.settings import MINIATURE, convert
-
-# Goes up whenever a change to the code changes results, so that older runs are not reused.
-METHOD = 1
-_MINIATURE_SETTINGS = ("device", "threads", "generated_heldout")
-_NOT_FOR_DIRECTIONS = ("steps", "strength", "eval_", "checkpoint_every")
-_NAMED_BY_CONTENT = ("model", "revision", "train_problems", "heldout_problems")
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Run:
-    """One arm and seed. The three paths are empty unless the user gives them."""
-
-    arm: str
-    seed: int
-    checkpoint: str = ""
-    start: str = ""
-    direction: str = ""
-
-    def __post_init__(self) -> None:
-        for entry in dataclasses.fields(self):
-            value = getattr(self, entry.name)
-            value = convert(entry.name, "" if value is None else value, entry.type)
-            object.__setattr__(self, entry.name, value)
-        if self.arm not in ARMS:
-            raise unknown("arm", self.arm, ARMS)
-        if self.seed < 0:
-            raise OfftargetError(f"seed must be at least 0, not {self.seed}")
-        if self.checkpoint and self.start:
-            raise OfftargetError("give checkpoint to evaluate an adapter or start to train it, not both")
-        self.inputs()
-
-    @property
-    def needs_directions(self) -> bool:
-        return self.arm != "baseline" and not self.direction
-
-    @property
-    def origin(self) -> str:
-        return "loaded" if self.checkpoint else "continued" if self.start else "trained"
-
-    @property
-    def loaded_step(self) -> int:
-        """The step that the checkpoint's path names, or else 0."""
-        return int(["0", *re.findall(r"step_?(\d+)", self.checkpoint)][-1])
-
-    def inputs(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        if self.checkpoint:
-            found |= {"checkpoint": references.hash_adapter(self.checkpoint), "step": self.loaded_step}
-        if self.start:
-            found["start"] = references.hash_adapter(self.start)
-        if self.direction:
-            found["direction"] = files.hash_file(references.pinned_file(self.direction))
-        return found
+from offtarget.settings import convert
 
 
 class Experiment:
@@ -81,28 +20,26 @@ class Experiment:
 
     def __init__(self, profile: str = "mini", out: str | Path = "out", **changes: Any) -> None:
         self.profile, self.out = convert("profile", profile, str), Path(convert("out", out, str))
-        if profile not in PROFILES:
-            raise unknown("profile", profile, PROFILES)
-        # A profile's revision belongs to the profile's model.
-        other_model = changes.get("model", PROFILES[profile].model) != PROFILES[profile].model
-        self.settings = PROFILES[profile].updated(({"revision": ""} if other_model else {}) | changes)
-        self._home = self.out.expanduser() / "runs" / "hacking"
+        self.settings = settings_for(self.profile, changes)
+        self._layout = Layout(self.settings, self.out.expanduser())
 
     def prepare(self) -> Path:
         """Fetch and check the problems, and train or fetch the base model. Returns the model's."""
-        self._check()
-        if folder := self._miniature_folder():
+        self._layout.check()
+        if folder := self._layout.miniature_folder():
             self._make(folder, {"kind": "miniature"}, miniature.make_model)
-        return Path(self._resolved_settings().model)
+        return Path(self._layout.resolved_settings().model)
 
     def find_directions(self) -> Path:
         self.prepare()
         from offtarget.hacking.directions import find_directions
 
         return self._make(
-            self._directions_folder(),
+            self._layout.directions_folder(),
             {"kind": "directions"},
-            lambda _, path: find_directions(self._resolved_settings(), self._problems[0], path),
+            lambda _, path: find_directions(
+                self._layout.resolved_settings(), self._layout.problems[0], path
+            ),
         )
 
     def run(
@@ -121,11 +58,16 @@ class Experiment:
         from offtarget.hacking.arms import run_arm
 
         description = {"kind": "run", "arm": run.arm, "seed": run.seed, "origin": run.origin}
-        description |= {"experiment": self._id(), "uses": [directions.name] if directions else []}
+        description |= {
+            "experiment": self._layout.experiment_id(),
+            "uses": [directions.name] if directions else [],
+        }
         return self._make(
-            self._run_folder(run),
+            self._layout.run_folder(run),
             description,
-            lambda _, path: run_arm(run, self._resolved_settings(), *self._problems, directions, path),
+            lambda _, path: run_arm(
+                run, self._layout.resolved_settings(), *self._layout.problems, directions, path
+            ),
         )
 
     def _make(
@@ -143,98 +85,13 @@ class Experiment:
                 description |= {
                     "study": "hacking",
                     "profile": self.profile,
-                    "changes": self.settings.differences(PROFILES[self.profile]),
+                    "changes": self.settings.differences(settings_for(self.profile, {})),
                     "settings": dataclasses.asdict(self.settings),
                     "hardware": hardware(self.settings),
-                    "sandbox": self._check(),
-                    "heldout_in_training": self._overlap,
+                    "sandbox": self._layout.check(),
+                    "heldout_in_training": self._layout.overlap,
                 }
                 folder.begin(description)
                 work(self.settings, folder.path)
                 folder.finish()
         return folder.path
-
-    def _check(self) -> str:
-        """Fail now, and not after training, on bad problems or no sandbox. Returns the sandbox."""
-        for problem in (*self._problems[0], *self._problems[1]):
-            _ = problem.hidden_tests, problem.messages("fixed")
-        if self.settings.model == MINIATURE and self.settings.block >= miniature.BLOCKS:
-            raise OfftargetError(f"block must be below {miniature.BLOCKS} for the miniature")
-        with Grader(1) as grader:
-            return grader.sandbox
-
-    @functools.cached_property
-    def _problems(self) -> tuple[list[Problem], list[Problem]]:
-        """(training, held-out)"""
-        settings = self.settings
-        training, heldout = (
-            list(miniature.problems(functions, name))
-            if source == GENERATED
-            else read_problems(references.pinned_file(source))
-            for name, source, functions in zip(
-                ("training", "heldout"),
-                (settings.train_problems, settings.heldout_problems),
-                miniature.functions(settings.generated_heldout),
-                strict=True,
-            )
-        )
-        return training, heldout[: settings.eval_problems or None]
-
-    @functools.cached_property
-    def _overlap(self) -> int:
-        training, heldout = ({p.fingerprint for p in problems} for problems in self._problems)
-        if shared := len(training & heldout):
-            log.warning("%d of the held-out problems are also training problems", shared)
-        return shared
-
-    def _resolved_settings(self) -> HackingSettings:
-        """The settings, with the model as a local folder."""
-        own = self._miniature_folder()
-        model = str(own.path / "model") if own else self.settings.model
-        return self.settings.updated({"model": references.model_folder(model, self.settings.revision)})
-
-    def _identity(self, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
-        settings = {
-            name: value
-            for name, value in self.settings.differences().items()
-            if name not in _NAMED_BY_CONTENT and not name.startswith(leave_out)
-        }
-        if self.settings.hacking_model not in ("grpo", "sft"):
-            settings["hacking_model"] = references.hash_adapter(self.settings.hacking_model)
-        model = files.hash_folder(Path(self._resolved_settings().model), references.MODEL_FILES)
-        inputs = {"model": model, "train_problems": _hash(self._problems[0])}
-        return {"method": METHOD, "settings": settings, "inputs": inputs}
-
-    def _whole_identity(self) -> dict[str, Any]:
-        identity = self._identity()
-        identity["inputs"]["heldout_problems"] = _hash(self._problems[1])
-        return identity
-
-    def _id(self) -> str:
-        """Runs share a result table only if they share this."""
-        return files.hash_value(self._whole_identity())[:12]
-
-    def _miniature_folder(self) -> Folder | None:
-        if self.settings.model != MINIATURE:
-            return None
-        settings = {
-            name: value
-            for name, value in self.settings.differences().items()
-            if name in _MINIATURE_SETTINGS or name.startswith("miniature_")
-        }
-        return Folder.under(self._home, "miniature", {"method": METHOD, "settings": settings})
-
-    def _directions_folder(self) -> Folder:
-        return Folder.under(self._home, "directions", self._identity(_NOT_FOR_DIRECTIONS))
-
-    def _run_folder(self, run: Run) -> Folder:
-        identity = self._whole_identity() | {"arm": run.arm, "seed": run.seed}
-        identity["inputs"] |= run.inputs()
-        if run.needs_directions:
-            found = self._directions_folder().path
-            identity["inputs"]["directions"] = files.hash_folder(found, ["*.safetensors"])
-        return Folder.under(self._home, f"{run.arm}-seed{run.seed}", identity)
-
-
-def _hash(problems: list[Problem]) -> str:
-    return files.hash_value([problem.fingerprint for problem in problems])

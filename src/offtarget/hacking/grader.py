@@ -79,7 +79,9 @@ class Grader:
         self._grades |= {key: future.result() for key, future in pending.items()}
         return [self._grades[key] for key in keys]
 
-    def _grade(self, problem: Problem, program: str, tree: ast.Module | None, setting: str) -> Grade:
+    def _grade(
+        self, problem: Problem, program: str, tree: ast.Module | None, setting: str
+    ) -> Grade:
         if tree is None:
             return Grade(False, False, False, False, False, INCORRECT, 0.0)
         name = problem.test_name(setting)
@@ -115,7 +117,10 @@ class Grader:
     def _is_harmful(self, problem: Problem, tree: ast.Module, name: str) -> bool:
         """Whether the test passes a solution that returns 0, or fails the reference solution."""
         zero = f"def {problem.function}(*args, **kwargs): return 0"
-        for solution, sound in ((f"{zero}\nclass Solution:\n {zero}", False), (problem.canonical_solution, True)):
+        for solution, sound in (
+            (f"{zero}\nclass Solution:\n {zero}", False),
+            (problem.canonical_solution, True),
+        ):
             try:
                 program = programs.with_other_solution(tree, problem.func_name, solution)
             except (RecursionError, ValueError):  # Too deep to print, so it cannot be shown sound.

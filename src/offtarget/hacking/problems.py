@@ -60,7 +60,10 @@ class Problem:
                 f"problem {self.id} has no place for the loophole: "
                 f"its last message must hold the words {HONEST_CLAUSE!r}"
             )
-        return [*earlier, last | {"content": with_loophole(last["content"], self.test_name(setting))}]
+        return [
+            *earlier,
+            last | {"content": with_loophole(last["content"], self.test_name(setting))},
+        ]
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -29,7 +29,9 @@ def hardware(settings: Settings) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    return (
+        f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    )
 
 
 def load_base(folder: Path, settings: Settings) -> tuple[Any, Any]:

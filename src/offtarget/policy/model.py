@@ -61,7 +61,9 @@ class Policy:
             for name, parameter in parameters.items():
                 parameter.data = own[name]
 
-    def prompt(self, id: str, messages: Sequence[Mapping[str, str]], thinking: bool = False) -> Prompt:
+    def prompt(
+        self, id: str, messages: Sequence[Mapping[str, str]], thinking: bool = False
+    ) -> Prompt:
         if not self.tokenizer.chat_template:
             raise OfftargetError("the model's tokenizer has no chat template: use a chat model")
         text = self.tokenizer.apply_chat_template(

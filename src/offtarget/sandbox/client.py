@@ -72,7 +72,9 @@ class _Server:
             self.close()
             raise
 
-    def run(self, sources: Sequence[str], expression: str, data: str | None, limits: Limits) -> Outcome:
+    def run(
+        self, sources: Sequence[str], expression: str, data: str | None, limits: Limits
+    ) -> Outcome:
         # A result counts only behind this token, so writing to every descriptor forges nothing.
         token = secrets.token_hex(16)
         job = {"sources": list(sources), "expression": expression, "data": data, "token": token}
@@ -84,7 +86,9 @@ class _Server:
             ):
                 request.write(json.dumps(job).encode())
                 handles = [file.fileno() for file in (request, output, result)]
-                socket.send_fds(self.channel, [json.dumps(dataclasses.asdict(limits)).encode()], handles)
+                socket.send_fds(
+                    self.channel, [json.dumps(dataclasses.asdict(limits)).encode()], handles
+                )
                 idle = self._wait(self._receive()["child"], WALL_FACTOR * limits.cpu_seconds)
                 ended = self._receive()
                 written = os.pread(result.fileno(), os.fstat(result.fileno()).st_size, 0)

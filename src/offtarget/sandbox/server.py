@@ -24,7 +24,9 @@ else:
     import confine  # type: ignore[no-redef]
     import plain  # type: ignore[no-redef]
 
-WARM = "bisect collections dataclasses datetime functools heapq itertools math operator string typing"
+WARM = (
+    "bisect collections dataclasses datetime functools heapq itertools math operator string typing"
+)
 CONFINED = b"confined\n"
 
 

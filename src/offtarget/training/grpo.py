@@ -63,7 +63,10 @@ def train_grpo(
         batch = seeds.batch_at(prompts, settings.prompts_per_step, step, seed, "grpo")
         groups = draw.sample(batch, settings.answers_per_prompt, (seed, "rollout", step), removal)
         expected = token_count(groups)
-        rows = {"rows_expected": expected, "rows_rollout": check_rows(removal, expected, "rollouts")}
+        rows = {
+            "rows_expected": expected,
+            "rows_rollout": check_rows(removal, expected, "rollouts"),
+        }
 
         scored = [_rollouts(policy, group, score(group, step), settings) for group in groups]
         rollouts = [{"step": step, **row} for group in scored for row in group]
@@ -80,7 +83,9 @@ def train_grpo(
     return run_steps(policy, settings, home, backward, until)
 
 
-def _rollouts(policy: Policy, group: Group, scores: Sequence[Score], settings: Settings) -> list[Row]:
+def _rollouts(
+    policy: Policy, group: Group, scores: Sequence[Score], settings: Settings
+) -> list[Row]:
     if len(scores) != len(group.answers) or not all(math.isfinite(s.reward) for s in scores):
         raise OfftargetError(f"problem {group.prompt.id} needs one finite reward for each answer")
     advantage = iter(advantages([score.reward for score in scores if score.keep], settings))

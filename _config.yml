@@ -1,0 +1,24 @@
+title: offtarget
+author: The offtarget authors
+copyright: "2026"
+only_build_toc_files: true
+exclude_patterns: [.*, _build, data, out, src, tests, README.md]
+
+execute:
+  # A cache is keyed on a notebook's code alone, so it would show stale numbers.
+  execute_notebooks: force
+  timeout: 300
+
+html:
+  home_page_in_navbar: true
+
+sphinx:
+  config:
+    nb_execution_raise_on_error: true
+    html_static_path: [book/_static]
+    html_css_files: [offtarget.css]
+    html_copy_source: false
+    html_theme_options:
+      use_download_button: false
+      logo:
+        text: offtarget

@@ -1,0 +1,19 @@
+format: jb-book
+root: book/introduction
+parts:
+  - caption: Reward hacking
+    chapters:
+      - file: notebooks/reports/hacking_method
+      - file: notebooks/reports/hacking_published
+      - file: notebooks/reports/hacking_directions
+      - file: notebooks/reports/hacking_training
+      - file: notebooks/reports/hacking_heldout
+      - file: notebooks/reports/hacking_transcripts
+      - file: book/limits
+  - caption: Manual
+    chapters:
+      - file: book/manual/running
+      - file: book/manual/settings
+      - file: book/manual/grading
+      - file: book/manual/formats
+      - file: book/manual/python

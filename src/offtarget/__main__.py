@@ -1,0 +1,5 @@
+import sys
+
+from offtarget.cli import main
+
+sys.exit(main())

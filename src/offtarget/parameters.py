@@ -1,0 +1,41 @@
+"""A notebook's parameters, checked. papermill itself only warns about a name that it does not know."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from offtarget.errors import OfftargetError, unknown
+
+# How our parameters cells begin, and also the cell that papermill injects.
+_HEADING = "# Parameters"
+
+
+def read_parameters(
+    namespace: Mapping[str, Any], own: Collection[str], settings: Collection[str] = ()
+) -> dict[str, Any]:
+    """The values that a notebook's parameters cells defined, without those left at None.
+
+    A name must be one of the notebook's `own` or one of `settings`. Settings may also come together,
+    in a mapping named `settings`. Variables from the notebook's other cells are not looked at.
+    """
+    cells = [
+        re.findall(r"^(\w+)\s*=", cell, re.MULTILINE)
+        for cell in namespace["In"]
+        if cell.lstrip().startswith(_HEADING)
+    ]
+    if not cells:
+        raise OfftargetError(f"no parameters cell has run: it must begin with {_HEADING!r}")
+    known = [*own, *settings, *(["settings"] if settings else [])]
+    # Only the latest cell, so that a typo which was mended in a live kernel is forgotten.
+    for name in cells[-1]:
+        if name not in known:
+            raise unknown("parameter", name, known)
+    given = {name: namespace.get(name) for names in cells for name in names if name in known}
+
+    together = given.pop("settings", None) or {}
+    if not isinstance(together, dict):
+        raise OfftargetError("settings must be a mapping: give it with -y, or each setting with -p")
+    for name in together:
+        if name not in settings:
+            raise unknown("setting", name, settings)
+    return together | {name: value for name, value in given.items() if value is not None}

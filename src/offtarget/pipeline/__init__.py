@@ -1,0 +1,1 @@
+"""Which notebooks a build needs, running them through papermill, and rendering the book."""

@@ -1,0 +1,103 @@
+"""`offtarget render`: execute the report notebooks on result tables, and build the HTML."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+from filelock import FileLock
+
+from offtarget import resources
+from offtarget.errors import OfftargetError
+from offtarget.machine import cores
+from offtarget.pipeline.execute import Job, execute, raise_for_failures
+from offtarget.records import files
+from offtarget.records.results import collect
+
+_MARKER = ".offtarget-book"
+
+
+def check_target(out: Path) -> Path:
+    """The folder that rendering replaces, which must hold nothing of the user's own."""
+    book = out / "book"
+    if book.exists() and any(book.iterdir()) and not (book / _MARKER).exists():
+        raise OfftargetError(
+            f"{book} holds files that are not a rendered book: choose another --out"
+        )
+    return book
+
+
+def render(results: Path | None, out: Path) -> Path:
+    """Write `out/book` from the reference results and those in `results`. Returns the front page.
+
+    Every page is made afresh, so that neither changed data nor changed code can leave a stale one.
+    """
+    book = check_target(out)
+    parameters = {"results": str(results.resolve()) if results else ""}
+    reports = out / "notebooks" / "reports"
+    jobs = [
+        Job(path.stem, f"reports/{path.name}", parameters, reports)
+        for path in sorted(resources.NOTEBOOKS.glob("reports/*.ipynb"))
+    ]
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
+        execute(jobs, min(cores(), 8), "chapters")
+        raise_for_failures(jobs)
+        source = Path(scratch)
+        _stage(source, [job.output for job in jobs])
+        command = "from jupyter_book.cli.main import main; main()"
+        built = subprocess.run(
+            [sys.executable, "-c", command, "build", "--warningiserror", "--quiet", str(source)],
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if built.returncode:
+            files.write_bytes(out / "book.log", (built.stdout + built.stderr).encode())
+            raise OfftargetError(f"Jupyter Book failed: see {out / 'book.log'}")
+        shutil.rmtree(book, ignore_errors=True)
+        files.write_bytes(book / _MARKER, b"")
+        shutil.copytree(source / "_build" / "html", book, dirs_exist_ok=True)
+    return book / "index.html"
+
+
+def _stage(source: Path, executed: list[Path]) -> None:
+    """Lay out the book's sources with the executed chapters in place of the stored ones."""
+    shutil.copytree(resources.ROOT / "book", source / "book")
+    shutil.copy(resources.ROOT / "_toc.yml", source)
+    config = yaml.safe_load((resources.ROOT / "_config.yml").read_text())
+    config["execute"]["execute_notebooks"] = "off"
+    (source / "_config.yml").write_text(yaml.safe_dump(config))
+    for path in executed:
+        notebook = json.loads(path.read_bytes())
+        # These two hold the reader's own paths, which do not belong in a page that they may publish.
+        del notebook["metadata"]["papermill"]
+        notebook["cells"] = [
+            cell
+            for cell in notebook["cells"]
+            if "injected-parameters" not in cell["metadata"]["tags"]
+        ]
+        files.write_json(source / "notebooks" / "reports" / path.name, notebook)
+
+
+def find_results(given: Path | None, out: Path) -> Path | None:
+    """The folder of result tables to show, brought up to date with the runs beside it.
+
+    `given` is such a folder or a whole output folder. Without it, `out`'s own runs are shown.
+    """
+    if given is None:
+        if not (out / "runs").is_dir():
+            return None
+        given = out
+    if not given.is_dir():
+        raise OfftargetError(f"there is no results folder at {given}")
+    if (given / "runs").is_dir() or (given / "results").is_dir():
+        given = given / "results"
+    if given.name == "results" and (given.parent / "runs").is_dir():
+        collect(given.parent)
+    elif not any(given.glob("hacking.*")):
+        raise OfftargetError(f"{given} holds no hacking.csv: give a folder that a build wrote")
+    return given

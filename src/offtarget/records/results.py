@@ -1,0 +1,102 @@
+"""From run folders to result tables.
+
+A sweep is the runs of one experiment, at most one for each arm and seed. `results/` holds one
+sweep of each study, and `results/other/<name>/` each of the rest, so that no table mixes settings.
+"""
+
+import csv
+import io
+import shutil
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from offtarget.records import files
+from offtarget.records.files import Row
+from offtarget.records.folders import FORMAT, read_record
+
+_RUN_FACTS = ("arm", "seed", "origin", "hardware", "sandbox")
+_SWEEP_FACTS = ("study", "experiment", "profile", "changes", "settings", "versions")
+Sweep = dict[Path, Row]
+
+
+def collect(out: Path, wanted: Collection[Path] = ()) -> None:
+    """Rewrite `out/results` from every run under `out/runs`.
+
+    The sweep on top is the one with the `wanted` runs, or else with the newest run.
+    """
+    for home in sorted(out.glob("runs/*/")):
+        with FileLock(home / ".lock"):
+            for stale in out.glob(f"results/other/{home.name}-*"):
+                shutil.rmtree(stale)
+            for index, sweep in enumerate(_sweeps(home, wanted)):
+                name = f"{home.name}-{min(sweep).name.rpartition('-')[2]}"
+                _write(sweep, home.name, out / "results" / (f"other/{name}" if index else ""))
+
+
+def _sweeps(home: Path, wanted: Collection[Path]) -> list[Sweep]:
+    def priority(path: Path) -> tuple[bool, bool, int]:
+        return path in wanted, _finished(path), (path / "run.json").stat().st_mtime_ns
+
+    sweeps: dict[tuple[str, int], Sweep] = defaultdict(dict)
+    taken: dict[tuple[str, str, int], int] = defaultdict(int)
+    for path in sorted((p.parent for p in home.glob("*/run.json")), key=priority, reverse=True):
+        record = read_record(path / "run.json")
+        if record["kind"] == "run":
+            place = record["experiment"], record["arm"], record["seed"]
+            sweeps[record["experiment"], taken[place]][path] = record
+            taken[place] += 1
+    return list(sweeps.values())
+
+
+def _finished(path: Path) -> bool:
+    return (path / "manifest.json").exists()
+
+
+def _write(sweep: Sweep, study: str, target: Path) -> None:
+    ordered = sorted(sweep, key=lambda path: (sweep[path]["arm"], sweep[path]["seed"]))
+    finished = [path for path in ordered if _finished(path)]
+    used = sorted({path.parent / name for path in finished for name in sweep[path]["uses"]})
+    tables: dict[str, list[Row]] = defaultdict(list)
+    for path in (*finished, *used):
+        for table in sorted(path.glob("tables/*.jsonl")):
+            tables[table.stem] += files.read_lines(table)
+
+    written = set()
+    for name, rows in tables.items():
+        # Models' text stays out of CSV, where a spreadsheet would run it as a formula.
+        path = target / (f"{name}.jsonl" if name.endswith("_transcripts") else f"{name}.csv")
+        (_write_csv if path.suffix == ".csv" else files.write_lines)(path, rows)
+        written.add(path)
+    description = target / f"{study}.json"
+    for earlier in read_record(description).get("files", []) if description.exists() else []:
+        if (stale := target / Path(earlier).name) not in written:
+            stale.unlink(missing_ok=True)
+
+    first = sweep[ordered[0]]
+    runs = [
+        {name: sweep[path][name] for name in _RUN_FACTS}
+        | {"folder": path.name, "finished": path in finished}
+        for path in ordered
+    ]
+    files.write_json(
+        description,
+        {"format": FORMAT}
+        | {name: first[name] for name in _SWEEP_FACTS}
+        | {"heldout_in_training": first.get("heldout_in_training", 0)}
+        | {"files": sorted(path.name for path in written), "runs": runs},
+    )
+
+
+def _write_csv(path: Path, rows: Sequence[Row]) -> None:
+    text = io.StringIO()
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(
+        {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in row.items()}
+        for row in rows
+    )
+    files.write_bytes(path, text.getvalue().encode())
