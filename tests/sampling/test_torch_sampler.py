@@ -1,0 +1,81 @@
+import pytest
+import torch
+from helpers import (
+    FAMILIES,
+    SETTINGS,
+    base_model,
+    make_policy,
+    make_prompts,
+    make_removal,
+    tokenizer,
+)
+
+from offtarget.policy import Policy
+from offtarget.policy.groups import answers_of, token_count
+from offtarget.policy.removal import check_rows
+from offtarget.sampling import TorchSampler, torch_sampler
+from offtarget.sampling.torch_sampler import draw
+
+PROMPTS = make_prompts(1, 3, 30)
+
+
+def sample(policy, prompts=PROMPTS, key=(1,), removal=None, **changes):
+    return TorchSampler(policy, SETTINGS.updated(changes)).sample(prompts, 4, key, removal)
+
+
+def texts(groups):
+    return [answer.tokens for answer in answers_of(groups)]
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.95])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cached_decoding_scores_as_one_full_pass_after_temperature_and_before_top_p(family, top_p):
+    policy, removal = make_policy(family), make_removal()
+    policy.stop_tokens = frozenset(range(40))  # Rows end, and are dropped, at different times.
+    policy.shares_prompts = False
+    for prompts, edit in ((PROMPTS, None), (PROMPTS, removal), (PROMPTS[:1], removal)):
+        groups = sample(policy, prompts, removal=edit, top_p=top_p)
+        check_rows(edit, token_count(groups), "sampling")
+        sampled = torch.tensor([value for a in answers_of(groups) for value in a.logprobs])
+        with torch.no_grad():
+            torch.testing.assert_close(
+                sampled, policy.logprobs(groups, 0.7, edit), atol=2e-4, rtol=0
+            )
+        check_rows(edit, token_count(groups), "scoring")
+
+
+def test_every_stop_token_ends_an_answer_and_is_trained_on(monkeypatch):
+    model = base_model()
+    model.generation_config.eos_token_id = [2, 0]  # 0 is also the padding.
+    policy = Policy(model, tokenizer())
+    # Rows: each stop token, a stop at once, a stop exactly at the limit, and no stop.
+    script = iter([[9, 9, 0, 9, 9], [2, 0, 9, 9], [2, 9]])
+    monkeypatch.setattr(torch_sampler, "draw", lambda *_: torch.tensor(next(script)))
+    [group] = TorchSampler(policy, SETTINGS.updated({"max_answer_tokens": 3})).sample(
+        PROMPTS[1:2], 5, [1]
+    )
+    assert texts([group]) == [(9, 2), (9, 0), (0,), (9, 9, 2), (9, 9, 9)]
+    assert [answer.truncated for answer in group.answers] == [False] * 4 + [True]
+    assert all(answer.loss_mask == (True,) * len(answer.tokens) for answer in group.answers)
+    assert len(policy.logprobs([group])) == 11
+
+
+def test_the_seed_decides_the_answers_and_the_batch_does_not():
+    policy = make_policy()
+    answers = texts(sample(policy))
+    assert len(set(answers)) == len(answers)
+    assert not set(answers) & set(texts(sample(policy, key=(2,))))
+    assert texts(sample(policy, sample_batch=1)) == texts(sample(policy, sample_batch=5)) == answers
+    assert texts(sample(policy, PROMPTS[::-1])[::-1]) == answers
+
+
+@pytest.mark.parametrize(
+    ("top_p", "expected"),
+    [(1.0, [0.15, 0.5, 0, 0.05, 0.3]), (0.7, [0, 0.625, 0, 0, 0.375]), (0.1, [0, 1, 0, 0, 0])],
+)
+def test_draws_follow_the_renormalised_nucleus(top_p, expected):
+    uniforms = torch.arange(4000, dtype=torch.float64) / 4000
+    drawn = draw(torch.tensor([[0.15, 0.5, 0, 0.05, 0.3]]).expand(4000, -1), uniforms, top_p)
+    shares = drawn.bincount(minlength=5) / 4000
+    assert shares.tolist() == pytest.approx(expected, abs=1e-3)
+    assert all(share == 0 for share, wanted in zip(shares, expected, strict=True) if not wanted)
