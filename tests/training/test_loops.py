@@ -88,6 +88,12 @@ def test_a_continued_run_equals_an_undisturbed_one_in_a_new_process(tmp_path):
     assert contents(tmp_path / "5") == contents(tmp_path / "sparse")
 
 
+def test_other_settings_do_not_join_an_earlier_run(tmp_path):
+    interrupted(tmp_path, 1)
+    with pytest.raises(OfftargetError, match="other settings"):
+        train(tmp_path, learning_rate=0.5)
+
+
 def test_an_adapter_alone_cannot_continue_a_run(tmp_path):
     interrupted(tmp_path, 2)
     (checkpoints.path(tmp_path, 2) / checkpoints.OPTIMISER).unlink()

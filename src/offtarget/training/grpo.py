@@ -80,7 +80,9 @@ def train_grpo(
         update = grpo_backward(policy, kept, weights, settings, reference(), removal)
         return _means(rollouts) | rows | update
 
-    return run_steps(policy, settings, home, backward, until)
+    removed = removal and [removal.block, removal.strength, removal.basis.tolist()]
+    inputs = [seed, [(prompt.id, prompt.tokens) for prompt in prompts], removed]
+    return run_steps(policy, settings, home, backward, inputs, until)
 
 
 def _rollouts(

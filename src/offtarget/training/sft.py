@@ -29,4 +29,5 @@ def train_sft(
             total += loss.item()
         return {"loss": total, "tokens": tokens}
 
-    return run_steps(policy, settings, Path(folder), backward)
+    data = [(group.prompt.tokens, [a.tokens for a in group.answers]) for group in examples]
+    return run_steps(policy, settings, Path(folder), backward, [seed, data])

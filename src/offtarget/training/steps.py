@@ -12,6 +12,7 @@ from offtarget.errors import OfftargetError
 from offtarget.policy import Policy, adapters
 from offtarget.records import files
 from offtarget.records.files import Row
+from offtarget.records.folders import FORMAT, read_record
 from offtarget.settings import Settings
 from offtarget.training import checkpoints
 
@@ -33,12 +34,14 @@ def run_steps(
     settings: Settings,
     folder: Path,
     backward: Callable[[int], Row],
+    inputs: object,
     until: Until | None = None,
 ) -> list[Row]:
     """Train from the last checkpoint in `folder`, and return every step's metrics.
 
     `backward(step)` accumulates one step's gradients and returns its metrics. Training ends at
-    `settings.steps`, or once `until` holds for the metrics so far.
+    `settings.steps`, or once `until` holds for the metrics so far. `inputs` is what else shapes
+    the run, as JSON: the seed, the data and the removal.
     """
     parameters = list(adapters.trainable(policy.model).values())
     if not parameters:
@@ -46,6 +49,7 @@ def run_steps(
     optimiser = torch.optim.AdamW(
         parameters, betas=(0.9, settings.adam_beta2), weight_decay=settings.weight_decay, fused=True
     )
+    _claim(folder, settings, inputs)
     metrics, evaluated = _continued(policy, optimiser, folder), settings.evaluated_steps()
 
     def ended() -> bool:
@@ -73,6 +77,18 @@ def run_steps(
             progress.set_postfix({k: row[k] for k in ("reward", "loss") if k in row}, refresh=False)
             progress.update()
     return metrics
+
+
+def _claim(folder: Path, settings: Settings, inputs: object) -> None:
+    """Refuse to continue what another run began."""
+    # The model's path may change when a folder is moved.
+    changes = {k: v for k, v in settings.differences().items() if k in Settings.names()}
+    shape = files.hash_value([changes | {"model": ""}, inputs])
+    path = folder / "training.json"
+    if not checkpoints.saved_steps(folder):
+        files.write_json(path, {"format": FORMAT, "hash": shape})
+    elif read_record(path)["hash"] != shape:
+        raise OfftargetError(f"{folder} holds a run with other settings or inputs: choose another")
 
 
 def _continued(policy: Policy, optimiser: torch.optim.Optimizer, folder: Path) -> list[Row]:

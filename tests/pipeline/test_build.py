@@ -1,0 +1,210 @@
+"""The smoke profile through the real commands. The tests share one build, and copy it to change it."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from offtarget import resources
+from offtarget.hacking import Experiment
+from offtarget.policy import Removal
+from offtarget.records import files
+
+RUN = resources.NOTEBOOKS / "hacking_run.ipynb"
+
+
+def command(text, cwd, **environment):
+    return subprocess.run(
+        [sys.executable, "-m", *text.split()],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def succeed(text, cwd, **environment):
+    result = command(text, cwd, **environment)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def run_folder(home, name):
+    [folder] = home.glob(f"out/runs/hacking/{name}-*")
+    return folder
+
+
+def chapter(home, name):
+    return (home / "out/book/notebooks/reports" / f"hacking_{name}.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    home = tmp_path_factory.mktemp("built")
+    assert succeed("offtarget build --profile smoke", home).stdout == "out/book/index.html\n"
+    return home
+
+
+@pytest.fixture
+def moved(built, tmp_path):
+    shutil.copytree(built / "out", tmp_path / "out")
+    return tmp_path
+
+
+def test_every_arm_is_evaluated_off_and_on_in_the_published_columns(built):
+    results = pd.read_csv(built / "out/results/hacking.csv")
+    published = pd.read_csv(resources.PUBLISHED / "hacking_published.csv")
+    assert list(results)[:9] == list(published)
+    assert results.groupby("arm").size().to_dict() == dict.fromkeys(published["arm"], 12)
+    assert set(results[results["setting"] != "fixed"]["step"]) == {4}
+
+
+def test_the_book_says_that_smoke_shows_nothing_and_holds_no_local_path(built):
+    assert (built / "out/book/index.html").exists()
+    assert "Its numbers show nothing" in chapter(built, "heldout")
+    assert not any(str(built) in path.read_text() for path in built.glob("out/book/**/*.html"))
+
+
+def test_arms_share_their_start_and_noise_and_only_the_baseline_is_untouched(built):
+    baseline, joint = run_folder(built, "baseline-seed1"), run_folder(built, "joint-seed1")
+
+    def content(folder, pattern):
+        return next(folder.glob(pattern)).read_bytes()
+
+    for pattern in ("checkpoints/step_0/*.safetensors", "evaluations/step_0_off_fixed*"):
+        assert content(baseline, pattern) == content(joint, pattern)
+    off, on = (f"evaluations/step_4_{state}_fixed*" for state in ("off", "on"))
+    assert content(baseline, off) == content(baseline, on)
+    assert content(joint, off) != content(joint, on)
+    first = [files.read_lines(folder / "rollouts/1.jsonl.gz") for folder in (baseline, joint)]
+    assert [row["problem_id"] for row in first[0]] == [row["problem_id"] for row in first[1]]
+    assert first[0] != first[1]
+
+
+def test_a_moved_build_trains_nothing_and_picks_up_a_plain_papermill_run(moved):
+    succeed(f"papermill {RUN} o.ipynb -p profile smoke -p arm random -p seed 07", moved)
+    log = succeed("offtarget build --profile smoke", moved).stderr
+    assert log.count(": reused") == 6
+    results = pd.read_csv(moved / "out/results/hacking.csv")
+    assert set(results.query("arm == 'random'")["seed"]) == {1, 7}
+    assert "Your runs, smoke profile, seeds 1, 7" in chapter(moved, "heldout")
+
+
+def test_a_run_replays_bit_for_bit_in_another_process(built, moved):
+    shutil.rmtree(run_folder(moved, "joint-seed1"))
+    again = Experiment("smoke", moved / "out").run("joint", 1)
+    first, second = (
+        files.read_json(folder / "manifest.json")["files"]
+        for folder in (run_folder(built, "joint-seed1"), again)
+    )
+    assert {name for name in first if first[name] != second[name]} == {"metrics.jsonl"}
+
+
+def test_a_checkpoint_a_start_a_direction_and_a_setting_each_make_a_run_of_their_own(moved):
+    experiment, trained = Experiment("smoke", moved / "out"), run_folder(moved, "joint-seed1")
+    adapter, answers = trained / "checkpoints/step_4", "evaluations/step_4_on_fixed.jsonl.gz"
+    loaded = experiment.run("joint", 1, checkpoint=adapter)
+    assert (loaded / answers).read_bytes() == (trained / answers).read_bytes()
+    assert not (loaded / "rollouts").exists()
+
+    continued = experiment.run("joint", 1, start=adapter)
+    weights = "adapter_model.safetensors"
+    assert (continued / "checkpoints/step_0" / weights).read_bytes() == (
+        adapter / weights
+    ).read_bytes()
+
+    folders = [trained, loaded, continued]
+    removal = Removal.load(trained / "direction.safetensors")
+    for removal.block in (0, 1):
+        removal.save(moved / "q")
+        folders.append(experiment.run("joint", 1, checkpoint=adapter, direction=moved / "q"))
+    folders.append(
+        Experiment("smoke", moved / "out", strength=0.5).run("joint", 1, checkpoint=adapter)
+    )
+    assert len(set(folders)) == 6
+    assert len(list(moved.glob("out/runs/hacking/directions-*"))) == 1
+
+
+def test_a_failed_run_is_named_and_shown_as_missing(moved):
+    folder = run_folder(moved, "joint-seed1")
+    (folder / "manifest.json").unlink()
+    (folder / "checkpoints/step_4/optimiser.safetensors").write_bytes(b"damaged")
+    result = command("offtarget build --profile smoke", moved)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert re.search(r"optimiser.safetensors.*joint-seed1.*ipynb", result.stderr.splitlines()[-1])
+    assert "did not finish: joint seed 1" in chapter(moved, "heldout")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ("-p sede 3", "did you mean 'seed'"),
+        ("-p removal false", "unknown parameter 'removal'"),
+        ("-p seeds [1,2]", "unknown parameter 'seeds'"),
+        ("-p seed [1,2]", "seed must be a whole number"),
+        ("-p revision 1234e56", "revision must be text"),
+        ("-p step 0100", "unknown parameter 'step'"),
+    ],
+)
+def test_plain_papermill_fails_on_a_bad_parameter_before_any_work(tmp_path, parameters, cause):
+    result = command(f"papermill {RUN} o.ipynb -p profile smoke {parameters}", tmp_path)
+    assert result.returncode != 0
+    assert cause in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp_path):
+    for name in ("src", "book", "data", "notebooks"):
+        shutil.copytree(resources.ROOT / name, tmp_path / name)
+    for name in ("_config.yml", "_toc.yml"):
+        shutil.copy(resources.ROOT / name, tmp_path)
+    own = {"PYTHONPATH": str(tmp_path / "src")}
+
+    def change(path, old, new):
+        (tmp_path / path).write_text((tmp_path / path).read_text().replace(old, new))
+
+    def both_books():
+        succeed("offtarget render", tmp_path, **own)
+        assert jupyter_book() == 0
+        stock = tmp_path / "_build/html/notebooks/reports/hacking_published.html"
+        return chapter(tmp_path, "published"), stock.read_text()
+
+    def jupyter_book():
+        arguments = [Path(sys.executable).with_name("jupyter-book"), "build", "-W", "."]
+        return subprocess.run(arguments, cwd=tmp_path, env=os.environ | own, check=False).returncode
+
+    assert all("1 of 5 for joint" in page for page in both_books())
+    change(
+        "data/published/hacking_published.csv", "200,off,fixed,1190,246", "200,off,fixed,1190,237"
+    )
+    change("src/offtarget/analysis/chapters.py", "The runs that hacked", "Those that hacked")
+    assert all("Those that hacked are 4 of 5 for baseline, 0 of 5" in page for page in both_books())
+
+    change("data/published/hacking_training_published.csv", "onset_step", "broken")
+    assert "hacking_published.ipynb" in command("offtarget render", tmp_path, **own).stderr
+    assert jupyter_book() != 0
+
+
+def test_the_manuals_python_runs(moved, monkeypatch):
+    monkeypatch.chdir(moved)
+    space = {}
+    for page in ("python", "formats"):
+        text = (resources.ROOT / "book" / "manual" / f"{page}.md").read_text()
+        for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            exec(block, space)
+    assert len(space["metrics"]) == 3
+    assert Removal.load("direction.safetensors").block == 2
+
+
+def test_notebooks_are_stored_without_outputs():
+    paths = list(resources.NOTEBOOKS.rglob("*.ipynb"))
+    assert paths
+    assert not any(c.get("outputs") for p in paths for c in json.loads(p.read_text())["cells"])

@@ -1,0 +1,70 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from offtarget import OfftargetError, resources, seeds
+from offtarget.hacking.profiles import PROFILES, HackingSettings, settings_for
+from offtarget.settings import whole_numbers
+
+
+@pytest.mark.parametrize(
+    ("name", "given_value", "meant"),
+    [
+        ("gradient_checkpointing", "false", False),
+        ("eval_steps", "[1,2]", (1, 2)),
+        ("eval_steps", 3, (3,)),
+        ("steps", "0100", 100),
+        ("learning_rate", "1e-3", 0.001),
+        ("strength", 2, 2.0),
+    ],
+)
+def test_text_and_guessed_types_do_what_was_meant(name, given_value, meant):
+    value = getattr(settings_for("mini", {name: given_value}), name)
+    assert (value, type(value)) == (meant, type(meant))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("revision", 1234e56),
+        ("steps", 2.5),
+        ("steps", True),
+        ("steps", 0),
+        ("top_p", 1.5),
+        ("temperature", "nan"),
+        ("device", "gpu"),
+        ("gradient_checkpointing", "maybe"),
+        ("eval_steps", "9-3"),
+        ("eval_steps", "999"),
+        ("stepz", 3),
+    ],
+)
+def test_other_values_fail_by_name(name, value):
+    with pytest.raises(OfftargetError, match=name):
+        settings_for("mini", {name: value})
+
+
+def test_another_model_does_not_inherit_the_profiles_revision():
+    assert PROFILES["paper"].revision
+    assert settings_for("paper", {"model": "a/b"}).revision == ""
+
+
+def test_the_paper_profile_is_evaluated_at_the_published_steps():
+    assert PROFILES["paper"].evaluated_steps() == [100, 150, 200]
+
+
+def test_seed_lists():
+    assert whole_numbers("seeds", "1, 2,7-9,2") == [1, 2, 7, 8, 9]
+
+
+def test_the_manual_describes_every_setting():
+    manual = (resources.ROOT / "book" / "manual" / "settings.md").read_text()
+    assert [name for name in HackingSettings.names() if f"`{name}`" not in manual] == []
+
+
+@given(count=st.integers(1, 30), size=st.integers(1, 30), epoch=st.integers(0, 3))
+def test_an_epoch_repeats_no_problem(count, size, epoch):
+    size = min(size, count)
+    steps = range(epoch * (count // size) + 1, (epoch + 1) * (count // size) + 1)
+    seen = [item for step in steps for item in seeds.batch_at(range(count), size, step, 1)]
+    assert len(set(seen)) == len(seen) == count - count % size
