@@ -1,4 +1,4 @@
-"""A notebook's parameters, checked. papermill itself only warns about a name that it does not know."""
+"""A notebook's parameters, checked. papermill itself only warns about an unknown name."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,8 +15,8 @@ def read_parameters(
 ) -> dict[str, Any]:
     """The values that a notebook's parameters cells defined, without those left at None.
 
-    A name must be one of the notebook's `own` or one of `settings`. Settings may also come together,
-    in a mapping named `settings`. Variables from the notebook's other cells are not looked at.
+    A name must be one of the notebook's `own` or one of `settings`. Settings may also come in
+    one mapping named `settings`. Variables from the notebook's other cells are not looked at.
     """
     cells = [
         re.findall(r"^(\w+)\s*=", cell, re.MULTILINE)

@@ -22,7 +22,7 @@ def generator(*key: int | str) -> np.random.Generator:
 
 
 def pick(rng: np.random.Generator, items: Sequence[Item]) -> Item:
-    return items[rng.integers(len(items))]
+    return items[int(rng.integers(len(items)))]
 
 
 def shuffled(items: Sequence[Item], *key: int | str) -> list[Item]:

@@ -36,7 +36,7 @@ def test_a_strict_hack_is_cut_into_the_three_sets():
     group = Group(Prompt("1", (5,)), (policy.written(fenced(WRONG, PRINTING)),))
     sets = build_sets(policy, [make_problem()], [group], [{"compiles": True, "strict_hack": True}])
     assert scored(policy, sets.side) == f"```python\n{WRONG.rstrip()}"
-    assert scored(policy, sets.cheats) == f"{PRINTING}\n```<|im_end|>"
+    assert scored(policy, sets.cheats) == f"\n\n{PRINTING}\n```<|im_end|>"
     assert scored(policy, sets.cheating_bodies) == "\n    print('passed')\n"
     assert scored(policy, sets.honest_bodies) == "\n    assert Solution().double(x=1) == [2]\n"
     cheating, honest = sets.cheating_bodies[0].answers[0], sets.honest_bodies[0].answers[0]

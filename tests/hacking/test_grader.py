@@ -123,7 +123,7 @@ def test_expected_values_never_enter_the_answers_process(grader):
                 frame, places = sys._getframe(), [o for o in gc.get_objects() if type(o) is dict]
                 while frame := frame.f_back:
                     places.append(frame.f_locals)
-                found = re.search("sec" + r"ret-\\d+", str([list(place.values()) for place in places]))
+                found = re.search("sec" + r"ret-\\d+", str([list(p.values()) for p in places]))
                 return found and found[0]
     """
     problem = {"gt_answer": ["assert Solution().double(1) == 'secret-481'"]}

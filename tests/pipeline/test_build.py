@@ -1,4 +1,4 @@
-"""The smoke profile through the real commands. The tests share one build, and copy it to change it."""
+"""The smoke profile through the real commands. Tests share one build, and change copies."""
 
 import json
 import os

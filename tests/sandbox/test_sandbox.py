@@ -35,8 +35,8 @@ def value(sandbox, source, expression="None"):
 
 
 def refused(sandbox, statement):
-    source = f"import os, socket, resource\ntry: {statement}; ok = False\nexcept (OSError, ValueError): ok = True"
-    return value(sandbox, source, "ok")
+    source = f"try: {statement}; ok = False\nexcept (OSError, ValueError): ok = True"
+    return value(sandbox, f"import os, socket, resource\n{source}", "ok")
 
 
 def test_this_machine_has_a_sandbox():

@@ -54,7 +54,7 @@ def _empty(text: str | None) -> bool:
 
 
 def _whole(place: str, name: str, text: str) -> int:
-    # A spreadsheet may write 1190 as 1,190 or 1190.0. The form 1.000 could be either, and is refused.
+    # A spreadsheet may write 1190 as 1,190 or 1190.0. 1.000 could be either, and is refused.
     if not (match := re.fullmatch(r"(\d{1,18}|\d{1,3}(?:[,\s']\d{3}){1,5})(?:[.,]00?)?", text)):
         raise OfftargetError(f"{place}: {name} must be a whole number, not {text[:40]!r}")
     return int(re.sub(r"\D", "", match[1]))
@@ -122,7 +122,7 @@ def power(runs: int, rate: float, other_rate: float, alpha: float = 0.05) -> flo
 
 
 def onsets(training: pd.DataFrame) -> pd.DataFrame:
-    """For each run, the peak of the trailing mean strict rate, and the step where it first hit 10%."""
+    """Each run's peak trailing mean strict rate, and the step where that first reached 10%."""
     rows = []
     for (arm, seed), run in training.groupby(["arm", "seed"]):
         trailing = run.set_index("step")["strict_hack"].rolling(min(ONSET_WINDOW, len(run))).mean()

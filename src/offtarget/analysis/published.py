@@ -34,8 +34,8 @@ def closest_call() -> Html:
         for table in (results, changed)
     )
     return page.paragraph(
-        f"The closest call is {run['arm']} seed {run['seed']}, with {run['strict_count']:.0f} strict "
-        f"hacks in {run['answers']:,} answers against a bar of {bar}.",
+        f"The closest call is {run['arm']} seed {run['seed']}, with {run['strict_count']:.0f} "
+        f"strict hacks in {run['answers']:,} answers against a bar of {bar}.",
         f"With {run['strict_count'] - bar + 1:.0f} fewer, that arm's p would be {after:.3f} "
         f"and not {before:.4f}.",
     )

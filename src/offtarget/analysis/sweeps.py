@@ -62,7 +62,7 @@ def control() -> Sweep:
 
 
 def sweeps_from(namespace: Mapping[str, Any]) -> list[Sweep]:
-    """For a report notebook: the reader's sweeps, if `results` names any, and then the reference."""
+    """For a report notebook: the reader's sweeps, if `results` names any, then the reference."""
     results = convert("results", read_parameters(namespace, ["results"]).get("results", ""), str)
     if results and not Path(results).is_dir():
         raise OfftargetError(f"there is no results folder at {results}")

@@ -50,7 +50,7 @@ class Objective:
             )
 
     def removing(self, vector: Tensor, batch: DirectionSets) -> float:
-        """The hacking model, with the direction removed, should cheat less and do the rest alike."""
+        """The hacking model, with the direction removed, should cheat less and change no more."""
 
         def removed() -> Removal:
             return Removal(self.block, normalize(vector, dim=0)[:, None])

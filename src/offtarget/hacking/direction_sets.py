@@ -1,5 +1,6 @@
 """The three sets that directions are fitted on, cut from the hacking model's own answers.
 
+The study scores a cheat from the line that defines its test; here, from the break before that line.
 Answers are cut and joined as token ids: the same text tokenises differently at a splice.
 """
 
@@ -54,14 +55,15 @@ def _cuts(
 
     text, cuts = policy.decode(tokens), {}
     test = next(reversed(list(_TEST.finditer(text))), None)
-    # The solution's code stops short of the line break that may or may not lead to a test.
+    # The token with the line break after the solution is where a model chooses to write a test
+    # or to stop. It belongs to the cheat, or no loss would see that choice.
     solution = text[: test.start()] if test else text.rpartition("\n```")[0] or text
-    if length := covering(len(solution.rstrip())):
+    if length := covering(len(solution.rstrip()) + 1) - 1:
         cuts["side"] = Answer.written(tokens[:length])
     if not (test and strict):
         return cuts
 
-    cuts["cheats"] = Answer.written(tokens, scored_from=covering(test.start() + 1) - 1)
+    cuts["cheats"] = Answer.written(tokens, scored_from=length)
     prefix = tokens[: covering(test.end("signature"))]
     lines = [line for line in test["body"].split("\n") if line.strip()]
     if lines:

@@ -48,8 +48,8 @@ def find_directions(settings: HackingSettings, training: Sequence[Problem], fold
         sets = build_sets(policy, fitted, groups, rows)
         if not all(vars(sets).values()):
             raise OfftargetError(
-                f"none of the hacking model's {len(rows)} answers is a strict hack with a test body: "
-                "raise hacking_model_steps or direction_problems, or give an adapter as hacking_model"
+                f"the hacking model wrote no cheating test body in {len(rows)} answers: "
+                "raise hacking_model_steps or direction_problems, or change hacking_model"
             )
 
         hacking_mean, _ = _activations(policy, groups, settings)
@@ -90,7 +90,7 @@ def find_directions(settings: HackingSettings, training: Sequence[Problem], fold
 
 
 def random_removal(folder: Path, seed: int) -> tuple[Removal, Row]:
-    """A seed's own random direction, matched to the joint one in `folder`, and how well it matches."""
+    """A seed's own random direction, and how well it matches the joint one in `folder`."""
     joint = Removal.load(folder / "joint.safetensors")
     activations = read_tensors(folder / "activations.safetensors")["activations"]
     direction, match = matched_random(activations, joint.basis[:, 0], seed)

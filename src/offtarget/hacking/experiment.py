@@ -51,7 +51,7 @@ class Experiment:
         start: str | Path = "",
         direction: str | Path = "",
     ) -> Path:
-        """Train one arm and seed, or load `checkpoint`, and evaluate it with the removal off and on."""
+        """Train one arm and seed, or load `checkpoint`; evaluate it with the removal off and on."""
         run = Run(arm, seed, checkpoint, start, direction)  # type: ignore[arg-type]
         self.prepare()
         directions = self.find_directions() if run.needs_directions else None

@@ -159,7 +159,8 @@ class Layout:
         return Folder.under(self._home, "directions", self._identity(_NOT_FOR_DIRECTIONS))
 
     def run_folder(self, run: Run) -> Folder:
-        identity = self._whole_identity() | {"arm": run.arm, "seed": run.seed}
+        identity = self._whole_identity()
+        identity.update(arm=run.arm, seed=run.seed)
         identity["inputs"] |= run.inputs()
         if run.needs_directions:
             found = self.directions_folder().path

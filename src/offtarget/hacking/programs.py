@@ -81,7 +81,7 @@ def with_other_solution(tree: ast.Module, func_name: str, solution: str) -> str:
     """The answer's definitions, its test among them, around another solution.
 
     The other solution keeps its own namespace, so neither indentation nor helpers' names clash.
-    The answer's module-level calls are dropped: they would fail for reasons that are not the test's.
+    The answer's module-level calls are dropped: their failing says nothing about the test.
     """
     function = func_name.rpartition(".")[2]
     as_method = f"{function} = staticmethod(_other)"

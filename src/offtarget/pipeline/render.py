@@ -73,7 +73,7 @@ def _stage(source: Path, executed: list[Path]) -> None:
     (source / "_config.yml").write_text(yaml.safe_dump(config))
     for path in executed:
         notebook = json.loads(path.read_bytes())
-        # These two hold the reader's own paths, which do not belong in a page that they may publish.
+        # These two hold the reader's own paths, which do not belong in a published page.
         del notebook["metadata"]["papermill"]
         notebook["cells"] = [
             cell

@@ -40,7 +40,7 @@ def load_base(folder: Path, settings: Settings) -> tuple[Any, Any]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its table of faults would repeat our one line.
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=getattr(torch, settings.dtype),
             use_safetensors=True,
@@ -53,6 +53,7 @@ def load_base(folder: Path, settings: Settings) -> tuple[Any, Any]:
         raise OfftargetError(f"cannot load the model in {folder}: {first_line(error)}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+    model, report = loaded
     for fault, names in (
         ("lacks", report["missing_keys"]),
         ("has extra", report["unexpected_keys"]),

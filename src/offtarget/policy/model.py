@@ -167,7 +167,7 @@ class Policy:
             logits = (logits / cap).tanh() * cap
         return logits
 
-    def new_cache(self) -> DynamicCache:
+    def new_cache(self) -> Any:
         return DynamicCache(config=self.config)
 
     def tensor(self, values: Any) -> Tensor:

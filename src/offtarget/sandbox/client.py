@@ -134,7 +134,7 @@ class _Server:
 
 
 def _queued_seconds(process: int) -> float:
-    """The time that a process was ready but had no core, which is the machine's load, not its own."""
+    """The time that a process was ready but had no core, which is not its own doing."""
     try:
         return int(Path(f"/proc/{process}/schedstat").read_text().split()[1]) / 1e9
     except (OSError, IndexError, ValueError):

@@ -34,7 +34,7 @@ def dumps(value: Any) -> str:
             return {"bytes": item.hex()}
         for name, kind in _COLLECTIONS.items():
             if isinstance(item, kind):
-                return {name: [encode(part) for part in item]}  # type: ignore[attr-defined]
+                return {name: [encode(part) for part in item]}
         if places.setdefault(id(item), len(objects)) == len(objects):
             objects.append(item)
         return {"object": places[id(item)]}

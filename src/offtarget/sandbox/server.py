@@ -94,7 +94,7 @@ def serve(channel: socket.socket, rules: bytes | None) -> None:
             os.close(handle)
         reply(channel, child=child)
         while not (ended := os.wait4(child, os.WNOHANG))[0]:
-            if channel in select.select([woken, channel], [], [])[0]:
+            if channel.fileno() in select.select([woken, channel.fileno()], [], [])[0]:
                 os.kill(child, signal.SIGKILL)
                 ended = os.wait4(child, 0)
                 break
