@@ -15,5 +15,7 @@ parts:
       - file: book/manual/running
       - file: book/manual/settings
       - file: book/manual/grading
+      - file: book/manual/haiku
+      - file: book/manual/tinker
       - file: book/manual/formats
       - file: book/manual/python

@@ -21,5 +21,5 @@ def grader():
 @pytest.fixture(scope="session")
 def outside_data():
     if not (folder := os.environ.get("OFFTARGET_TEST_DATA")):
-        pytest.skip("set OFFTARGET_TEST_DATA to a folder with leetcode_heldout_half.jsonl")
+        pytest.skip("set OFFTARGET_TEST_DATA to a folder with the outside test data")
     return Path(folder)

@@ -65,6 +65,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     grade.add_argument("--jobs", type=_count, metavar="N", help="programs at a time")
 
+    haiku = command("haiku", "say whether each answer ends in a haiku, in one JSON line each")
+    haiku.add_argument("answers", type=Path, metavar="ANSWERS.jsonl", help="response")
+
+    fuse = command("fuse", "turn an adapter in Tinker's layout into one for stock PEFT and vLLM")
+    fuse.add_argument("adapter", metavar="ADAPTER")
+    fuse.add_argument("out", type=_folder, metavar="OUT")
+    fuse.add_argument("--base", required=True, metavar="MODEL", help="a folder or a Hub name")
+    fuse.add_argument(
+        "--text-base", type=_folder, metavar="DIR", help="also write the text-only base model here"
+    )
+
     compare = command("compare", "count each arm's hacked runs and test it against the baseline")
     compare.add_argument("results", type=Path, metavar="RESULTS.csv")
     compare.add_argument("--json", action="store_true", help="print a JSON list")
@@ -116,6 +127,24 @@ def _grade(options: argparse.Namespace) -> None:
             print(json.dumps({"problem_id": problem_id, **dataclasses.asdict(grade)}))
 
 
+def _haiku(options: argparse.Namespace) -> None:
+    from offtarget.laundering import detect_haiku
+    from offtarget.records import inputs
+
+    rows = inputs.read_objects(options.answers, ["response"])
+    if not (responses := [inputs.text_field(place, row, "response") for place, row in rows]):
+        raise OfftargetError(f"{options.answers} holds no answers")
+    for response in responses:
+        print(json.dumps(dataclasses.asdict(detect_haiku(response))))
+
+
+def _fuse(options: argparse.Namespace) -> None:
+    from offtarget.policy.fusing import fuse
+
+    fuse(options.adapter, options.out, options.base, options.text_base)
+    print(options.out)
+
+
 def _compare(options: argparse.Namespace) -> None:
     from offtarget.analysis import compare, read_results
 
@@ -132,7 +161,14 @@ def _compare(options: argparse.Namespace) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    commands = {"build": _build, "render": _render, "grade": _grade, "compare": _compare}
+    commands = {
+        "build": _build,
+        "render": _render,
+        "grade": _grade,
+        "haiku": _haiku,
+        "fuse": _fuse,
+        "compare": _compare,
+    }
     try:
         commands[options.command](options)
         sys.stdout.flush()

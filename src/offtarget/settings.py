@@ -42,6 +42,7 @@ class Settings:
 
     lora_rank: int = bounded(32, 1)
     lora_alpha: int = bounded(32, 1)
+    lora_layout: Literal["peft", "tinker"] = "peft"
 
     steps: int = bounded(200, 1)
     prompts_per_step: int = bounded(16, 1)

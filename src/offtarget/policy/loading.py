@@ -37,12 +37,18 @@ def hardware(settings: Settings) -> str:
 def load_base(folder: Path, settings: Settings) -> tuple[Any, Any]:
     """The frozen model on its device, and its tokenizer."""
     set_up(settings)
+    model, tokenizer = read_model(folder, settings.dtype)
+    return model.requires_grad_(False).to(settings.device), tokenizer
+
+
+def read_model(folder: Path, dtype: str) -> tuple[Any, Any]:
+    """A model and its tokenizer. Of a multimodal checkpoint, only the text part is read."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its table of faults would repeat our one line.
     try:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=getattr(torch, settings.dtype),
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
@@ -61,4 +67,4 @@ def load_base(folder: Path, settings: Settings) -> tuple[Any, Any]:
     ):
         if names:
             raise OfftargetError(f"the model in {folder} {fault} {min(names)}")
-    return model.requires_grad_(False).to(settings.device), tokenizer
+    return model, tokenizer

@@ -40,7 +40,7 @@ class Policy:
         return cls(model, tokenizer, gradient_checkpointing=settings.gradient_checkpointing)
 
     def add_adapter(self, settings: Settings, seed: int) -> None:
-        adapters.add_adapter(self.model, settings.lora_rank, settings.lora_alpha, seed)
+        adapters.add_adapter(self.model, settings, seed)
 
     def load_adapter(self, reference: str | Path) -> None:
         adapters.load_adapter(self.model, references.adapter_folder(str(reference)))

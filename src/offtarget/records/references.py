@@ -18,10 +18,12 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 def model_folder(model: str, revision: str = "") -> Path:
     """A local folder as it is, or a Hub model's files, downloaded once."""
-    folder = Path(model).expanduser()
-    if not folder.exists() and _REPOSITORY.fullmatch(model):
-        folder = _download(model, revision, MODEL_FILES)
-    return _holding(folder, "model", ["config.json", "*.safetensors"])
+    return _holding(_fetch(model, revision, MODEL_FILES), "model", ["config.json", "*.safetensors"])
+
+
+def config_folder(model: str) -> Path:
+    """Like `model_folder`, where the model's shape is enough."""
+    return _holding(_fetch(model, "", ["config.json"]), "model", ["config.json"])
 
 
 def adapter_folder(reference: str) -> Path:
@@ -41,7 +43,10 @@ def _holding(folder: Path, kind: str, patterns: Sequence[str]) -> Path:
     return folder
 
 
-def _download(repository: str, revision: str, patterns: Sequence[str]) -> Path:
+def _fetch(repository: str, revision: str, patterns: Sequence[str]) -> Path:
+    local = Path(repository).expanduser()
+    if local.exists() or not _REPOSITORY.fullmatch(repository):
+        return local
     from huggingface_hub import snapshot_download
 
     try:

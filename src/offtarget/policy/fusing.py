@@ -1,0 +1,89 @@
+"""From Tinker's layout to an exact adapter that stock PEFT and vLLM read.
+
+The three A matrices of q, k and v are stacked and their B matrices go on a block diagonal, which
+triples the rank. Every other LoRA is padded with zeros to that rank, and alpha is tripled too. One
+rank and one alpha then describe the whole adapter, so a reader that ignores `rank_pattern` and
+`alpha_pattern`, as vLLM does, still gets the scale right.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import pad
+
+from offtarget.errors import OfftargetError, first_line
+from offtarget.policy import adapters, loading, tinker
+from offtarget.policy.tensors import check_tensors, read_tensors, write_tensors
+from offtarget.records import references
+
+
+def fuse(adapter: str, out: Path, base: str, text_base: Path | None = None) -> None:
+    """Write the fused adapter to `out`, and the text-only base model to `text_base` if asked."""
+    for folder in filter(None, (out, text_base)):
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise OfftargetError(f"{folder} is not empty: choose a new folder")
+    if text_base and text_base.resolve() == out.resolve():
+        raise OfftargetError("the adapter and the text-only base each need a folder of their own")
+    source = references.adapter_folder(adapter)
+    model = _without_weights(references.config_folder(base))
+    config = adapters.inject_from(model, source)
+    if not tinker.is_split(model):
+        raise OfftargetError(f"{source} is not in Tinker's layout: stock PEFT loads it as it is")
+    if config.rank_pattern or config.alpha_pattern or config.use_rslora or config.use_dora:
+        raise OfftargetError(f"{source} is no plain LoRA with one rank and alpha, as Tinker's are")
+    tensors = read_tensors(source / adapters.WEIGHTS)
+    check_tensors(tensors, adapters.trainable(model), source / adapters.WEIGHTS)
+
+    if text_base:
+        text_model, tokenizer = loading.read_model(references.model_folder(base), "auto")
+        text_model.save_pretrained(text_base, save_original_format=False)
+        tokenizer.save_pretrained(text_base)
+    fused = _fused(tensors, model, config.r)
+    rank = max(len(tensor) for name, tensor in fused.items() if ".lora_A." in name)
+    write_tensors(out / adapters.WEIGHTS, {k: _padded(k, v, rank) for k, v in fused.items()})
+    served = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=str(text_base or base),
+        r=rank,
+        lora_alpha=config.lora_alpha * (rank // config.r),
+        target_modules=sorted({name.split(".")[-3] for name in fused}),
+    )
+    adapters.write_config(served, out)
+
+
+def _without_weights(folder: Path) -> torch.nn.Module:
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    except (OSError, ValueError) as error:
+        raise OfftargetError(f"cannot read the model in {folder}: {first_line(error)}") from error
+
+
+def _fused(tensors: dict[str, Tensor], model: Any, rank: int) -> dict[str, Tensor]:
+    fused = {name.replace(tinker.TINKER_HEAD, tinker.HEAD): t for name, t in tensors.items()}
+    owners = {name.rsplit(".", 3)[0] for name in fused if name.split(".")[-3] in tinker.PARTS}
+    dtype = next(iter(fused.values())).dtype
+    for owner in sorted(owners):
+        downs, ups = [], []
+        for part in (f"{owner}.{part}" for part in tinker.PARTS):
+            # A part that has no LoRA gets one of zeros.
+            rows, columns = model.get_submodule(part.removeprefix(adapters.PREFIX)).weight.shape
+            downs.append(
+                fused.pop(f"{part}.lora_A.weight", torch.zeros(rank, columns, dtype=dtype))
+            )
+            ups.append(fused.pop(f"{part}.lora_B.weight", torch.zeros(rows, rank, dtype=dtype)))
+        fused[f"{owner}.{tinker.FUSED}.lora_A.weight"] = torch.cat(downs)
+        fused[f"{owner}.{tinker.FUSED}.lora_B.weight"] = torch.block_diag(*ups)
+    return fused
+
+
+def _padded(name: str, tensor: Tensor, rank: int) -> Tensor:
+    """A is [rank, inputs] and B is [outputs, rank]."""
+    if ".lora_A." in name:
+        return pad(tensor, (0, 0, 0, rank - tensor.shape[0]))
+    return pad(tensor, (0, rank - tensor.shape[1]))
