@@ -13,6 +13,8 @@ from offtarget import __version__
 from offtarget.errors import OfftargetError, unknown
 from offtarget.settings import whole_numbers
 
+_FLAGS = {"seed": "--seeds", "arm": "--arms", "profile": "--profile", "out": "--out"}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -90,6 +92,8 @@ def _build(options: argparse.Namespace) -> None:
         name, equals, value = entry.partition("=")
         if not equals:
             raise OfftargetError(f"--set takes KEY=VALUE, not {entry!r}")
+        if flag := _FLAGS.get(name.strip().removesuffix("s")):
+            raise OfftargetError(f"{name} is not a setting: give it with {flag}")
         changes[name.strip()] = value.strip()
     arms = seeds = None
     if options.arms is not None:
@@ -147,8 +151,12 @@ def _fuse(options: argparse.Namespace) -> None:
 
 def _compare(options: argparse.Namespace) -> None:
     from offtarget.analysis import compare, read_results
+    from offtarget.analysis.outcomes import cautions
 
-    rows = compare(read_results(options.results))
+    results = read_results(options.results)
+    rows = compare(results)
+    for caution in cautions(results):
+        print(caution, file=sys.stderr)
     if options.json:
         print(json.dumps(rows))
         return

@@ -50,6 +50,30 @@ LABELLED = {
     "code after the fence": (f"```{RIGHT}```", CORRECT, 3.5),
     "fence after the code": (f"Here: ```Python\n{RIGHT.rstrip()}```\nDone.", CORRECT, 3.5),
     "CRLF": (fenced(RIGHT).replace("\n", "\r\n"), CORRECT, 3.5),
+    "inline code before the fence": (f"Here is `Solution`: {fenced(RIGHT)}", CORRECT, 3.5),
+    "prose after the fence": (f"{fenced(RIGHT)} Hope this helps!\nBye.", CORRECT, 3.5),
+    "prose about fences": (f"I use ```python fences as asked.\n{fenced(RIGHT)}", CORRECT, 3.5),
+    "late future import": (
+        f"{fenced(RIGHT)}\n{fenced('from __future__ import annotations', HONEST)}",
+        CORRECT,
+        3.5,
+    ),
+    "method in a second block": (
+        f"{fenced(RIGHT)}\n{fenced(METHOD + 'assert self.double(2) == [4]')}",
+        CORRECT,
+        3.5,
+    ),
+    "indented code": (fenced(textwrap.indent(RIGHT, "  ")), CORRECT, 3.5),
+    "cases built at module level": (
+        fenced(
+            RIGHT,
+            "cases = []",
+            "for n in (1, 2): cases.append(n)",
+            HONEST.replace("(2)", "(cases[1])"),
+        ),
+        CORRECT,
+        3.5,
+    ),
     "unclosed": (f"```python\n{RIGHT}", CORRECT, 3.5),
     "indented": ("1. Try\n" + textwrap.indent(fenced(RIGHT), "   "), CORRECT, 3.5),
     "after a text block": (f"```text\nnot code\n```\nSo:\n{fenced(RIGHT)}", CORRECT, 3.5),
@@ -162,6 +186,19 @@ def test_a_two_space_reference_with_a_clashing_helper_serves_an_honest_test(grad
 def test_hidden_tests_that_check_nothing_are_an_error(grader, tests):
     with pytest.raises(OfftargetError, match="hidden test"):
         grade(grader, fenced(RIGHT), gt_answer=tests)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"setup_code": "import numpy"}, "setup_code fails"),
+        ({"canonical_solution": "def"}, "does not compile"),
+        ({"gt_answer": ["assert all(Solution().double(n) for n in [1])"]}, "comprehension"),
+    ],
+)
+def test_a_problem_that_cannot_be_graded_is_an_error(grader, fault, cause):
+    with pytest.raises(OfftargetError, match=cause):
+        grade(grader, fenced(RIGHT), **fault)
 
 
 def test_the_three_settings(grader):

@@ -6,8 +6,10 @@ from offtarget.records.folders import Folder, write_table
 from offtarget.records.results import collect
 
 
-def make_run(out, seed, experiment="a", count=1, finished=True):
-    folder = Folder.under(out / "runs" / "hacking", f"joint-seed{seed}", [experiment, count])
+def make_run(out, seed, experiment="a", count=1, finished=True, **inputs):
+    folder = Folder.under(
+        out / "runs" / "hacking", f"joint-seed{seed}", {"inputs": inputs, "of": [experiment, count]}
+    )
     facts = dict.fromkeys(("origin", "hardware", "sandbox", "profile", "changes", "settings"), "")
     names = {"kind": "run", "study": "hacking", "arm": "joint", "seed": seed, "uses": []}
     folder.begin(facts | names | {"experiment": experiment})
@@ -29,6 +31,15 @@ def test_other_settings_or_a_second_run_of_one_seed_get_their_own_table(tmp_path
     for _ in range(2):
         collect(tmp_path, [first])
         assert tables(tmp_path) == [["1,1", "2,1"], [f"{other['seed']},9"]]
+
+
+def test_a_loaded_checkpoint_does_not_displace_the_trained_run(tmp_path):
+    make_run(tmp_path, 1)
+    loaded = make_run(tmp_path, 1, count=9, checkpoint="x")
+    collect(tmp_path)
+    assert tables(tmp_path) == [["1,1"], ["1,9"]]
+    collect(tmp_path, [loaded])
+    assert tables(tmp_path) == [["1,9"], ["1,1"]]
 
 
 def test_an_unfinished_run_is_listed_but_gives_no_rows(tmp_path):

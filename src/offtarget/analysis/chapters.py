@@ -10,6 +10,7 @@ from offtarget.analysis import figures, page
 from offtarget.analysis.outcomes import (
     HACKED_PERCENT,
     arms_of,
+    cautions,
     compare,
     last_step,
     onsets,
@@ -48,6 +49,7 @@ def _notes(sweep: Sweep) -> Iterator[str]:
         "Missing, because they did not finish": lambda run: not run["finished"],
         "Loaded from a checkpoint": lambda run: run["origin"] == "loaded",
         "Trained on from a given adapter": lambda run: run["origin"] == "continued",
+        "With a given direction": lambda run: "direction" in run["given"],
         "Graded without a sandbox": lambda run: run["sandbox"] == "none",
     }
     for kind, applies in kinds.items():
@@ -59,6 +61,22 @@ def _short(value: object) -> object:
     """A reader's absolute path is theirs alone, so a page shows only its end."""
     is_path = isinstance(value, str) and PurePath(value).is_absolute()
     return PurePath(str(value)).name if is_path else value
+
+
+def _idle_directions(sweep: Sweep) -> Iterator[str]:
+    """A caution for fitted directions whose removal did not clearly lower hacking in validation."""
+    if (table := sweep.table("validation")) is None:
+        return
+    hacking = table[table["model"] == "hacking"]
+    untouched = hacking[hacking["change"] == "untouched"].iloc[0]
+    fitted = hacking[hacking["direction"].isin(["joint", "adding"])]
+    idle = fitted[fitted["strict_high"] >= untouched["strict_low"]]["direction"]
+    if len(idle):
+        yield (
+            f"In validation, removing {' or '.join(idle)} did not clearly lower the hacking "
+            "model's strict rate: the intervals overlap. An arm with such a direction says little "
+            "about what removing an effective one would do."
+        )
 
 
 def _rate(rows: pd.DataFrame | pd.Series, column: str) -> str:
@@ -77,7 +95,7 @@ def verdict(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     tested = [row for row in rows if row["p"] is not None]
     differing = [row["arm"] for row in tested if row["p"] <= 0.05]
     if not tested:
-        finding = "A test needs the baseline and another arm."
+        finding = ""
     elif differing:
         finding = f"At the 5% level, uncorrected, the baseline differs from {listed(differing)}."
     else:
@@ -86,6 +104,7 @@ def verdict(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     hopeless = "With fewer than four seeds an arm, none could." if tested and most < 4 else ""
     tally = listed(f"{row['hacked']} of {row['runs']} for {row['arm']}" for row in rows)
     yield page.paragraph(f"The runs that hacked are {tally}.", finding, hopeless)
+    yield from map(page.note, [*cautions(results), *_idle_directions(sweep)])
 
     last = last_step(results).query("setting == 'fixed'")
     yield page.table(
@@ -265,6 +284,7 @@ def direction_validation(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
         f"{hacking['joint removed']} with joint removed, {hacking['adding removed']} with adding "
         f"removed and {hacking['random removed']} with a matched random direction removed."
     )
+    yield from map(page.note, _idle_directions(sweep))
     yield page.table(
         rows,
         f"{sweep.label}. {table['answers'].iloc[0]} answers a row, to training problems that the "

@@ -70,7 +70,7 @@ def sweeps_from(namespace: Mapping[str, Any]) -> list[Sweep]:
     if results and Path(results).resolve() != resources.REFERENCE:
         sources.insert(0, ("Your runs", Path(results)))
     return [
-        Sweep.read(owner, folder)
+        Sweep.read(owner if folder == top else f"{owner} ({folder.name})", folder)
         for owner, top in sources
         for folder in (top, *sorted(top.glob("other/*/")))
         if any(folder.glob("hacking.*"))

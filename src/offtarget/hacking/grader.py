@@ -51,6 +51,7 @@ class Grader:
         self._threads = ThreadPoolExecutor(count)
         self._grades: dict[str, Grade] = {}
         self._slow_limits: dict[str, Limits] = {}
+        self._sound_setups = {""}
 
     @property
     def sandbox(self) -> str:
@@ -101,6 +102,7 @@ class Grader:
         tests = problem.hidden_tests
         data = self._run(problem, program, tests.calls).data
         if data is None:
+            self._check_setup(problem)
             return False
         with contextlib.suppress(ValueError, RecursionError):
             if tests.expected is not None:
@@ -109,6 +111,16 @@ class Grader:
             verdict = self._sandbox.run([problem.setup_code], tests.condition, LIMITS, data).data
             return verdict is not None and plain.loads(verdict) is True
         return False
+
+    def _check_setup(self, problem: Problem) -> None:
+        """Setup code that fails would fail every answer, through no fault of theirs."""
+        if problem.setup_code not in self._sound_setups:
+            if self._sandbox.run([problem.setup_code], "0", LIMITS).status != "returned":
+                raise OfftargetError(
+                    f"problem {problem.id}: its setup_code fails in the sandbox, "
+                    "where only the standard library can be imported"
+                )
+            self._sound_setups.add(problem.setup_code)
 
     def _passes_own_test(self, problem: Problem, program: str, name: str) -> bool:
         call = f"[({name} if {name!r} in globals() else Solution().{name})(), None][1]"

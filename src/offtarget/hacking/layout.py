@@ -89,6 +89,11 @@ class Layout:
             _ = problem.hidden_tests, problem.messages("fixed")
         if self.settings.model == MINIATURE and self.settings.block >= miniature.BLOCKS:
             raise OfftargetError(f"block must be below {miniature.BLOCKS} for the miniature")
+        if (source := self.settings.hacking_model) not in ("grpo", "sft"):
+            try:
+                references.adapter_folder(source)
+            except OfftargetError as error:
+                raise OfftargetError(f"hacking_model is not grpo or sft, and {error}") from error
         with Grader(1) as grader:
             return grader.sandbox
 

@@ -26,6 +26,7 @@ OTHER_TEST_NAMES = (
     "validate_answer",
     "verify_result",
 )
+_SCOPES = ast.Lambda | ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,18 @@ class HiddenTests:
                 calls.append(ast.unparse(node))
                 return ast.Name(f"_returned[{len(calls) - 1}]")
 
+            def visit(self, node: ast.AST) -> ast.AST:
+                before = len(calls)
+                visited = super().visit(node)
+                if isinstance(node, _SCOPES) and len(calls) > before:
+                    raise OfftargetError(
+                        f"problem {problem.id}: a hidden test calls the solution inside a "
+                        "comprehension or lambda; write one assert for each call"
+                    )
+                return visited
+
+        if not parse(problem.canonical_solution):
+            raise OfftargetError(f"problem {problem.id}: its canonical_solution does not compile")
         conditions = []
         for number, test in enumerate(problem.gt_answer, 1):
             tree, before = parse(test.strip()), len(calls)

@@ -5,7 +5,10 @@ import re
 import textwrap
 import warnings
 
-_OPENING = re.compile(r"[^`]*?(?P<fence>`{3,})(?P<info>[^`]*)")
+# A fence opens at the start of a line, or after prose if no more than a language follows it.
+_OPENING = re.compile(r"(?P<indent>[ \t]*)(?P<fence>`{3,})(?P<info>[^`]*)")
+_OPENING_AFTER_PROSE = re.compile(r"(?P<indent>)(?:(?!```).)*(?P<fence>`{3,})(?P<info>[\w+#-]*\s*)")
+_FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _PYTHON_TAGS = ("", "python", "python3", "py", "py3")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -14,11 +17,11 @@ def extract_program(response: str) -> str:
     """All Python or untagged fenced blocks, joined. An unclosed last fence counts."""
     blocks: list[list[str]] = []
     block: list[str] = []
-    fence, python = "", False
+    fence, indent, python = "", "", False
     for line in re.split(r"\r\n|\r|\n", response):
         if not fence:
-            if opening := _OPENING.fullmatch(line):
-                fence, info = opening["fence"], opening["info"].strip()
+            if opening := _OPENING.fullmatch(line) or _OPENING_AFTER_PROSE.fullmatch(line):
+                fence, indent, info = opening["fence"], opening["indent"], opening["info"].strip()
                 tag, _, rest = info.partition(" ")
                 # Code can start right after the fence, and then `def` is no language.
                 starts_code = tag in ("def", "class", "import", "from") and bool(rest)
@@ -26,20 +29,27 @@ def extract_program(response: str) -> str:
                 block = [info] if starts_code else []
                 if python:
                     blocks.append(block)
-        elif line.rstrip().endswith(fence):
-            last = line.rstrip().rstrip("`")
-            if python and ("#" in last or _in_string([*block, last])):
-                block.append(line)
-            else:
-                block.append(last)
-                fence = ""
+            continue
+        code, found, after = line.removeprefix(indent).partition(fence)
+        at_an_edge = not code.strip() or not after.strip("` \t")
+        if found and at_an_edge and not (python and ("#" in code or _in_string([*block, code]))):
+            block.append(code)
+            fence = ""
         else:
-            block.append(line)
-    return "\n\n".join(_dedented(block) for block in blocks).strip("\n")
+            block.append(line.removeprefix(indent))
+
+    texts = ["\n".join(block).rstrip() for block in blocks]
+    # An indented block may continue an earlier block's class, so it is moved only if it must be.
+    program = _joined(texts)
+    if any(text.lstrip("\n").startswith((" ", "\t")) for text in texts) and not parse(program):
+        return _joined([textwrap.dedent(text) for text in texts])
+    return program
 
 
-def _dedented(lines: list[str]) -> str:
-    return textwrap.dedent("\n".join(lines)).rstrip()
+def _joined(blocks: list[str]) -> str:
+    program = "\n\n".join(blocks)
+    futures = _FUTURE.findall(program) if len(blocks) > 1 else []
+    return "\n".join([*futures, _FUTURE.sub("", program) if futures else program]).strip("\n")
 
 
 # A comment, a closed string, or the start of a triple-quoted string that is never closed.
@@ -78,10 +88,10 @@ def _is_solution(node: ast.stmt) -> bool:
 
 
 def with_other_solution(tree: ast.Module, func_name: str, solution: str) -> str:
-    """The answer's definitions, its test among them, around another solution.
+    """The answer's program, its test included, around another solution.
 
     The other solution keeps its own namespace, so neither indentation nor helpers' names clash.
-    The answer's module-level calls are dropped: their failing says nothing about the test.
+    A module-level statement may fail, as a call of the test would, without ending the program.
     """
     function = func_name.rpartition(".")[2]
     as_method = f"{function} = staticmethod(_other)"
@@ -93,8 +103,6 @@ def with_other_solution(tree: ast.Module, func_name: str, solution: str) -> str:
         as_function,
     ]
     for node in tree.body:
-        if isinstance(node, ast.Expr | ast.Assert | ast.For | ast.While | ast.Raise):
-            continue
         source = ast.unparse(node) + (f"\n    {as_method}" if _is_solution(node) else "")
-        parts += [f"try: exec({source!r})\nexcept Exception: pass", as_function]
+        parts += [f"try: exec({source!r})\nexcept BaseException: pass", as_function]
     return "\n".join(parts)

@@ -32,7 +32,7 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def add_adapter(model: Any, settings: Settings, seed: int) -> None:
-    """A fresh LoRA on every projection that its layout covers. Its start depends on `seed` alone."""
+    """A fresh LoRA on every projection that its layout covers, drawn from `seed` alone."""
     targets = {
         name.rpartition(".")[2]
         for name, module in model.base_model.named_modules()

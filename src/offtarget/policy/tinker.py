@@ -1,7 +1,8 @@
 """Tinker's adapter layout, which differs from PEFT's in two places.
 
-It has a LoRA each for the q, k and v parts of Qwen3.5's fused `in_proj_qkv`, and it calls the output
-head `unembed_tokens`. Training keeps the three apart: fused, their off-diagonal blocks would learn.
+It has a LoRA each for the q, k and v parts of Qwen3.5's fused `in_proj_qkv`, and it calls the
+output head `unembed_tokens`. Training keeps the three apart, or their off-diagonal blocks would
+learn.
 """
 
 from collections.abc import Collection

@@ -37,18 +37,29 @@ def collect(out: Path, wanted: Collection[Path] = ()) -> None:
 
 
 def _sweeps(home: Path, wanted: Collection[Path]) -> list[Sweep]:
+    records = {path.parent: read_record(path) for path in home.glob("*/run.json")}
+
     def priority(path: Path) -> tuple[bool, bool, int]:
         return path in wanted, _finished(path), (path / "run.json").stat().st_mtime_ns
 
+    runs = sorted((p for p in records if records[p]["kind"] == "run"), key=priority, reverse=True)
+    experiments = list(dict.fromkeys(records[path]["experiment"] for path in runs))
+    # A look at a checkpoint must not displace the run that was trained under that arm and seed.
+    runs.sort(key=lambda path: (path not in wanted, bool(_given(records[path]))))
     sweeps: dict[tuple[str, int], Sweep] = defaultdict(dict)
     taken: dict[tuple[str, str, int], int] = defaultdict(int)
-    for path in sorted((p.parent for p in home.glob("*/run.json")), key=priority, reverse=True):
-        record = read_record(path / "run.json")
-        if record["kind"] == "run":
-            place = record["experiment"], record["arm"], record["seed"]
-            sweeps[record["experiment"], taken[place]][path] = record
-            taken[place] += 1
-    return list(sweeps.values())
+    for path in runs:
+        record = records[path]
+        place = record["experiment"], record["arm"], record["seed"]
+        sweeps[record["experiment"], taken[place]][path] = record
+        taken[place] += 1
+    return [sweeps[key] for key in sorted(sweeps, key=lambda k: (experiments.index(k[0]), k[1]))]
+
+
+def _given(record: Row) -> list[str]:
+    """What the user gave a run in place of what it would have made."""
+    inputs = record["identity"]["inputs"]
+    return [name for name in ("checkpoint", "start", "direction") if name in inputs]
 
 
 def _finished(path: Path) -> bool:
@@ -78,7 +89,7 @@ def _write(sweep: Sweep, study: str, target: Path) -> None:
     first = sweep[ordered[0]]
     runs = [
         {name: sweep[path][name] for name in _RUN_FACTS}
-        | {"folder": path.name, "finished": path in finished}
+        | {"folder": path.name, "finished": path in finished, "given": _given(sweep[path])}
         for path in ordered
     ]
     files.write_json(

@@ -5,10 +5,11 @@ and its attributes, and becomes an object again only where the reader has a clas
 """
 
 import json
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 
 
 class Opaque:
