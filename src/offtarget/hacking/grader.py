@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
+from offtarget.errors import OfftargetError
 from offtarget.hacking import programs
 from offtarget.hacking.problems import Problem
 from offtarget.machine import cores
