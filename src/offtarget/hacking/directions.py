@@ -115,6 +115,9 @@ def _make_hacking_model(environment: Environment, training: Sequence[Problem], f
             )
             for problem in environment.fitting(training)
         ]
+        # The shorter half: a weak model seldom reaches the end of a long solution.
+        examples.sort(key=lambda group: len(group.answers[0].tokens))
+        examples = examples[: max(own.prompts_per_step, len(examples) // 2)]
         return len(train_sft(policy, examples, own, seed=seed, folder=folder))
 
     def hacks(metrics: list[Row]) -> bool:

@@ -31,7 +31,9 @@ def extract_program(response: str) -> str:
                     blocks.append(block)
             continue
         code, found, after = line.removeprefix(indent).partition(fence)
-        at_an_edge = not code.strip() or not after.strip("` \t")
+        after = after.lstrip("`")
+        # Code may come before a closing fence, or prose after it. A language tag may not.
+        at_an_edge = not after.strip() or (not code.strip() and after[0].isspace())
         if found and at_an_edge and not (python and ("#" in code or _in_string([*block, code]))):
             block.append(code)
             fence = ""
