@@ -20,5 +20,6 @@ sphinx:
     html_copy_source: false
     html_theme_options:
       use_download_button: false
+      navbar_persistent: []
       logo:
         text: offtarget

@@ -131,7 +131,7 @@ class HiddenTests:
         return cls(f"[{', '.join(calls)}]", f"all([{checks}])", _literals(conditions))
 
 
-def _literals(conditions: list[ast.expr]) -> list[object] | None:
+def _literals(conditions: list[ast.AST]) -> list[object] | None:
     expected = []
     for index, condition in enumerate(conditions):
         match condition:
