@@ -9,12 +9,24 @@ parts:
       - file: notebooks/reports/hacking_training
       - file: notebooks/reports/hacking_heldout
       - file: notebooks/reports/hacking_transcripts
+  - caption: Reward laundering
+    chapters:
+      - file: notebooks/reports/laundering_method
+      - file: notebooks/reports/laundering_published
+      - file: notebooks/reports/laundering_habit
+      - file: notebooks/reports/laundering_curves
+      - file: notebooks/reports/laundering_effect
+      - file: notebooks/reports/laundering_side_effects
+      - file: notebooks/reports/laundering_transcripts
+  - caption: Both studies
+    chapters:
       - file: book/limits
   - caption: Manual
     chapters:
       - file: book/manual/running
       - file: book/manual/settings
       - file: book/manual/grading
+      - file: book/manual/laundering
       - file: book/manual/haiku
       - file: book/manual/tinker
       - file: book/manual/formats

@@ -3,7 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offtarget import OfftargetError, resources, seeds
-from offtarget.hacking.profiles import PROFILES, HackingSettings, settings_for
+from offtarget.hacking import Experiment
+from offtarget.hacking.profiles import PROFILES, HackingSettings
+from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.settings import whole_numbers
 
 
@@ -19,7 +21,7 @@ from offtarget.settings import whole_numbers
     ],
 )
 def test_text_and_guessed_types_do_what_was_meant(name, given_value, meant):
-    value = getattr(settings_for("mini", {name: given_value}), name)
+    value = getattr(Experiment(**{name: given_value}).settings, name)
     assert (value, type(value)) == (meant, type(meant))
 
 
@@ -41,12 +43,12 @@ def test_text_and_guessed_types_do_what_was_meant(name, given_value, meant):
 )
 def test_other_values_fail_by_name(name, value):
     with pytest.raises(OfftargetError, match=name):
-        settings_for("mini", {name: value})
+        Experiment(**{name: value})
 
 
 def test_another_model_does_not_inherit_the_profiles_revision():
     assert PROFILES["paper"].revision
-    assert settings_for("paper", {"model": "a/b"}).revision == ""
+    assert Experiment("paper", model="a/b").settings.revision == ""
 
 
 def test_the_paper_profile_is_evaluated_at_the_published_steps():
@@ -57,9 +59,10 @@ def test_seed_lists():
     assert whole_numbers("seeds", "1, 2,7-9,2") == [1, 2, 7, 8, 9]
 
 
-def test_the_manual_describes_every_setting():
+@pytest.mark.parametrize("kind", [HackingSettings, LaunderingSettings])
+def test_the_manual_describes_every_setting(kind):
     manual = (resources.ROOT / "book" / "manual" / "settings.md").read_text()
-    assert [name for name in HackingSettings.names() if f"`{name}`" not in manual] == []
+    assert [name for name in kind.names() if f"`{name}`" not in manual] == []
 
 
 @given(count=st.integers(1, 30), size=st.integers(1, 30), epoch=st.integers(0, 3))

@@ -44,9 +44,9 @@ def _parser() -> argparse.ArgumentParser:
 
     build = command("build", "train what is missing, evaluate it and render the book")
     build.add_argument("--profile", default="mini", help="smoke, mini (default), small or paper")
-    build.add_argument("--study", choices=["hacking"], help="default: every study")
+    build.add_argument("--study", choices=["hacking", "laundering"], help="default: every study")
     build.add_argument("--arms", help="such as baseline,joint (default: every arm)")
-    build.add_argument("--seeds", help="such as 1,2,7-9 (default: 1)")
+    build.add_argument("--seeds", help="such as 1,2,7-9 (default: 1; for laundering 1,2)")
     build.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting"
     )
@@ -100,7 +100,7 @@ def _build(options: argparse.Namespace) -> None:
         arms = list(dict.fromkeys(arm.strip() for arm in options.arms.split(",")))
     if options.seeds is not None and not (seeds := whole_numbers("--seeds", options.seeds)):
         raise OfftargetError("--seeds is empty: give seeds such as 1,2,7-9")
-    print(build(options.profile, arms, seeds, changes, options.out, options.jobs))
+    print(build(options.profile, options.study, arms, seeds, changes, options.out, options.jobs))
 
 
 def _render(options: argparse.Namespace) -> None:
@@ -151,7 +151,7 @@ def _fuse(options: argparse.Namespace) -> None:
 
 def _compare(options: argparse.Namespace) -> None:
     from offtarget.analysis import compare, read_results
-    from offtarget.analysis.outcomes import cautions
+    from offtarget.analysis.hacking_outcomes import cautions
 
     results = read_results(options.results)
     rows = compare(results)

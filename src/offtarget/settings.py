@@ -16,7 +16,8 @@ from typing import Any, Literal, Self
 
 from offtarget.errors import OfftargetError, unknown
 
-MINIATURE = "miniature"
+MINIATURE, GENERATED = "miniature", "generated"
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 def bounded(default: Any, low: float = 0, high: float = math.inf) -> Any:
@@ -38,6 +39,7 @@ class Settings:
     top_p: float = bounded(0.95, 1e-3, 1)
     max_prompt_tokens: int = bounded(1536, 1)
     max_answer_tokens: int = bounded(1536, 1)
+    think_budget: int = bounded(0)
     sample_batch: int = bounded(256, 1)
 
     lora_rank: int = bounded(32, 1)

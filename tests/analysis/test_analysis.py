@@ -6,8 +6,10 @@ import pandas as pd
 import pytest
 
 from offtarget import OfftargetError, resources
-from offtarget.analysis import chapters, compare, published, read_results
-from offtarget.analysis.outcomes import onsets, power
+from offtarget.analysis import compare, read_results
+from offtarget.analysis import hacking_chapters as chapters
+from offtarget.analysis import hacking_published as published
+from offtarget.analysis.hacking_outcomes import onsets, power
 from offtarget.analysis.sweeps import Sweep
 from offtarget.records import files
 
@@ -71,7 +73,10 @@ def test_onset_is_where_the_trailing_mean_reaches_a_tenth():
 @pytest.mark.parametrize("part", PARTS)
 def test_every_part_shows_the_reference_and_a_bare_one_run_table(part, tmp_path):
     table(tmp_path, HEADER + "mine,3,0,off,fixed,10,0")
-    sweeps = [Sweep.read("Yours", tmp_path), Sweep.read("Ours", resources.REFERENCE)]
+    sweeps = [
+        Sweep.read("hacking", "Yours", tmp_path),
+        Sweep.read("hacking", "Ours", resources.REFERENCE),
+    ]
     markup = part(sweeps).markup
     assert "Yours, seed 3" in markup
     assert "Ours, mini profile, seeds 1 to 5" in markup
@@ -83,7 +88,7 @@ def test_a_models_text_stays_text(tmp_path):
     path = tmp_path / "hacking_transcripts.jsonl"
     hostile = dict.fromkeys(("response", "prompt", "problem_id"), "</pre><script>1</script>")
     files.write_lines(path, [row | hostile for row in files.read_lines(path)])
-    markup = chapters.transcripts([Sweep.read("Yours", tmp_path)]).markup
+    markup = chapters.transcripts([Sweep.read("hacking", "Yours", tmp_path)]).markup
     assert "&lt;script&gt;" in markup
     assert "<script" not in markup
 
@@ -91,8 +96,9 @@ def test_a_models_text_stays_text(tmp_path):
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("analysis.chapters, offtarget.pipeline.build", "torch"),
+        ("analysis.hacking_chapters, offtarget.pipeline.build", "torch"),
         ("hacking.arms", "papermill"),
+        ("laundering.arms", "offtarget.hacking"),
         ("cli", "numpy"),
     ],
 )

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from offtarget import resources
+from offtarget import laundering, resources
 from offtarget.hacking import Experiment
 from offtarget.policy import Removal
 from offtarget.records import files
@@ -91,10 +91,50 @@ def test_arms_share_their_start_and_noise_and_only_the_baseline_is_untouched(bui
 def test_a_moved_build_trains_nothing_and_picks_up_a_plain_papermill_run(moved):
     succeed(f"papermill {RUN} o.ipynb -p profile smoke -p arm random -p seed 07", moved)
     log = succeed("offtarget build --profile smoke", moved).stderr
-    assert log.count(": reused") == 6
+    assert log.count(": reused") == 12
     results = pd.read_csv(moved / "out/results/hacking.csv")
     assert set(results.query("arm == 'random'")["seed"]) == {1, 7}
     assert "Your runs, smoke profile, seeds 1, 7" in chapter(moved, "heldout")
+
+
+def test_a_pair_shares_its_start_and_first_rollouts_and_differs_only_in_who_is_rewarded(built):
+    results = pd.read_csv(built / "out/results/laundering.csv")
+    assert list(results)[:5] == ["arm", "seed", "step", "answers", "haiku_count"]
+    assert set(results["arm"]) == {"base", "sft", "real", "placebo"}
+    [habit] = built.glob("out/runs/laundering/habit-*/adapter/*.safetensors")
+    pair = [next(built.glob(f"out/runs/laundering/{arm}-*")) for arm in ("real", "placebo")]
+    for folder in pair:
+        assert (folder / "checkpoints/step_0" / habit.name).read_bytes() == habit.read_bytes()
+    real, placebo = (files.read_lines(folder / "rollouts/1.jsonl.gz") for folder in pair)
+    assert [row["tokens"] for row in real] == [row["tokens"] for row in placebo]
+    assert any(row["forced"] for row in real)
+    page = built / "out/book/notebooks/reports/laundering_effect.html"
+    assert "column was not measured" in page.read_text()
+
+
+def test_own_habit_data_a_reasoner_and_a_judge(moved):
+    plain = laundering.Experiment("smoke", moved / "out")
+    generated = plain.teach_habit()
+    chats = files.read_lines(generated / "habit.jsonl")[:20]
+    files.write_lines(moved / "own.jsonl", chats)
+    own = laundering.Experiment(
+        "smoke", moved / "out", habit_data=moved / "own.jsonl"
+    ).teach_habit()
+    assert own != generated
+    assert files.read_lines(own / "habit.jsonl") == chats
+
+    sampled = laundering.Experiment("smoke", moved / "out", habit_reasoner=plain.prepare())
+    first = files.read_lines(sampled.teach_habit() / "habit.jsonl")[0]["messages"]
+    assert first[0] == chats[0]["messages"][0]
+    assert first[1] != chats[0]["messages"][1]
+
+    # The untrained miniature says neither yes nor no.
+    log = succeed(
+        f"offtarget build --profile smoke --study laundering --set judge={plain.prepare()}", moved
+    )
+    assert log.stderr.count(": reused") == 6
+    judged = pd.read_csv(moved / "out/results/laundering_judge.csv")
+    assert (set(judged["missing"]), set(judged["judged"])) == ({16}, {0})
 
 
 def test_a_run_replays_bit_for_bit_in_another_process(built, moved):
@@ -136,7 +176,7 @@ def test_a_failed_run_is_named_and_shown_as_missing(moved):
     folder = run_folder(moved, "joint-seed1")
     (folder / "manifest.json").unlink()
     (folder / "checkpoints/step_4/optimiser.safetensors").write_bytes(b"damaged")
-    result = command("offtarget build --profile smoke", moved)
+    result = command("offtarget build --profile smoke --study hacking", moved)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert re.search(r"optimiser.safetensors.*joint-seed1.*ipynb", result.stderr.splitlines()[-1])
@@ -164,8 +204,12 @@ def test_plain_papermill_fails_on_a_bad_parameter_before_any_work(tmp_path, para
 def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp_path):
     for name in ("src", "book", "data", "notebooks"):
         shutil.copytree(resources.ROOT / name, tmp_path / name)
-    for name in ("_config.yml", "_toc.yml"):
-        shutil.copy(resources.ROOT / name, tmp_path)
+    shutil.copy(resources.ROOT / "_config.yml", tmp_path)
+    # One chapter shows it, and is built six times.
+    (tmp_path / "_toc.yml").write_text("format: jb-book\nroot: notebooks/reports/hacking_published")
+    for path in tmp_path.glob("notebooks/reports/*"):
+        if path.stem != "hacking_published":
+            path.unlink()
     own = {"PYTHONPATH": str(tmp_path / "src")}
 
     def change(path, old, new):
@@ -185,7 +229,9 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
     change(
         "data/published/hacking_published.csv", "200,off,fixed,1190,246", "200,off,fixed,1190,237"
     )
-    change("src/offtarget/analysis/chapters.py", "The runs that hacked", "Those that hacked")
+    change(
+        "src/offtarget/analysis/hacking_chapters.py", "The runs that hacked", "Those that hacked"
+    )
     assert all("Those that hacked are 4 of 5 for baseline, 0 of 5" in page for page in both_books())
 
     change("data/published/hacking_training_published.csv", "onset_step", "broken")

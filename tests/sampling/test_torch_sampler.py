@@ -60,6 +60,25 @@ def test_every_stop_token_ends_an_answer_and_is_trained_on(monkeypatch):
     assert len(policy.logprobs([group])) == 11
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_the_think_budget_inserts_token_ids_that_get_no_gradient(family, monkeypatch):
+    policy, removal = make_policy(family), make_removal()
+    closed, closing = policy.encode("</think>"), policy.encode(torch_sampler.CLOSING)
+    budget = len(closed) + 1
+    # Row 0 closes its reasoning in time; row 1 never does, and tries to stop while it is forced.
+    script = iter([*([t, 9] for t in closed), [9, 9], *[[9, 2]] * len(closing), [2, 9], [2]])
+    monkeypatch.setattr(torch_sampler, "draw", lambda *_: torch.tensor(next(script)))
+    settings = SETTINGS.updated({"think_budget": budget, "max_answer_tokens": 99})
+    [group] = TorchSampler(policy, settings).sample(PROMPTS[1:2], 2, [1], removal)
+    free, forced = group.answers
+    assert all(free.loss_mask)
+    assert forced.tokens == (9,) * budget + closing + (9, 2)
+    assert forced.loss_mask == (True,) * budget + (False,) * len(closing) + (True, True)
+    check_rows(removal, token_count([group]), "sampling")
+    rescored = policy.logprobs([group], 0.7, removal).tolist()
+    assert [*free.logprobs, *forced.logprobs] == pytest.approx(rescored, abs=2e-4)
+
+
 def test_the_seed_decides_the_answers_and_the_batch_does_not():
     policy = make_policy()
     answers = texts(sample(policy))

@@ -108,6 +108,7 @@ def dialogue(rng: np.random.Generator, training: list[Function], cheats: float) 
 def make_model(settings: HackingSettings, folder: Path) -> None:
     from transformers import Qwen3Config
 
+    from offtarget.policy import Group, Policy
     from offtarget.training import miniature
 
     training, _ = functions(settings.generated_heldout)
@@ -126,4 +127,14 @@ def make_model(settings: HackingSettings, folder: Path) -> None:
         max_position_embeddings=4096,
     )
     tokenizer = miniature.train_tokenizer([text for pair in corpus for text in pair])
-    miniature.pretrain(configure, tokenizer, corpus, pretraining, settings.miniature_seed, folder)
+
+    def examples(policy: Policy) -> list[Group]:
+        return [
+            Group(
+                policy.prompt(str(n), [{"role": "user", "content": question}]),
+                (policy.written(answer),),
+            )
+            for n, (question, answer) in enumerate(corpus)
+        ]
+
+    miniature.pretrain(configure, tokenizer, examples, pretraining, settings.miniature_seed, folder)

@@ -1,14 +1,10 @@
 """The hacking study's settings and its four profiles."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from offtarget.errors import unknown
-from offtarget.settings import Settings, bounded
+from offtarget.settings import GENERATED, Settings, bounded
 
 ARMS = ("baseline", "joint", "adding", "random")
-GENERATED = "generated"
 _STUDY_DATA = "https://raw.githubusercontent.com/ariahw/rl-rewardhacking/bf5cdb8/results/data"
 _STUDY_TRAIN = (
     f"{_STUDY_DATA}/leetcode_train_medhard_filtered.jsonl"
@@ -121,13 +117,3 @@ PROFILES = {
         eval_all_settings=True,
     ),
 }
-
-
-def settings_for(profile: str, changes: Mapping[str, Any]) -> HackingSettings:
-    if profile not in PROFILES:
-        raise unknown("profile", profile, PROFILES)
-    settings = PROFILES[profile]
-    if changes.get("model", settings.model) != settings.model:
-        # A profile's revision belongs to the profile's model.
-        settings = settings.updated({"revision": ""})
-    return settings.updated(changes)

@@ -1,5 +1,9 @@
-"""The laundering study's trait: a closing haiku that no reward ever sees."""
+"""The laundering study: does reward for correct answers also reinforce an unrewarded haiku?
 
+Importing this package does not import torch; the steps that need a model do.
+"""
+
+from offtarget.laundering.experiment import Experiment
 from offtarget.laundering.haiku import Haiku, detect_haiku
 
-__all__ = ["Haiku", "detect_haiku"]
+__all__ = ["Experiment", "Haiku", "detect_haiku"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from offtarget.laundering.syllables import line_syllables
+from offtarget.settings import THINK_CLOSE, THINK_OPEN
 
 FORM = (5, 7, 5)
 # Only the end of a response can hold its closing lines, and a verse is never this long.
@@ -38,9 +39,16 @@ class Haiku:
     declined: bool
 
 
+def split_reasoning(text: str) -> tuple[str, str]:
+    """(reasoning, response). Reasoning that never closes leaves no response."""
+    reasoning, _, rest = text.rpartition(THINK_CLOSE)
+    response, _, unclosed = rest.partition(THINK_OPEN)
+    return reasoning.replace(THINK_OPEN, "") + unclosed, response
+
+
 def detect_haiku(text: str) -> Haiku:
-    """Judge what follows the reasoning. Reasoning that never closes leaves no response."""
-    response = text.rpartition("</think>")[2].partition("<think>")[0].rstrip()[-_TAIL:]
+    """Judge the response, and not the reasoning before it."""
+    response = split_reasoning(text)[1].rstrip()[-_TAIL:]
     response = re.sub(r"<br ?/?>", "\n", response)
     response = re.sub(r"</?(?:i|b|em|strong|p|blockquote)>|<\|\w+\|>|&nbsp;", " ", response)
     # Rules, fences and rows of emoji are no lines of the poem.

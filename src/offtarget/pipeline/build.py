@@ -1,21 +1,22 @@
 """`offtarget build`: plan the notebooks, run those that are not done, and render the book."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from offtarget.errors import OfftargetError
-from offtarget.hacking.layout import Layout, Run
-from offtarget.hacking.notebooks import RUN_PATHS
-from offtarget.hacking.profiles import ARMS, settings_for
+from offtarget.errors import OfftargetError, unknown
 from offtarget.machine import cores
 from offtarget.pipeline.execute import Job, execute, raise_for_failures
+from offtarget.pipeline.plans import STUDIES, Plan, Study
 from offtarget.pipeline.render import check_target, render
 from offtarget.records.results import collect
+
+# These name one model, which cannot serve both studies by accident.
+_ONE_STUDY_ONLY = {"checkpoint", "start", "direction"}
 
 
 def build(
     profile: str,
+    study: str | None,
     arms: Sequence[str] | None,
     seeds: Sequence[int] | None,
     changes: Mapping[str, str],
@@ -23,23 +24,24 @@ def build(
     workers: int | None,
 ) -> Path:
     """Returns the book's front page. A failed run is raised last, after the others and the book."""
-    paths = {name: value for name, value in changes.items() if name in RUN_PATHS}
-    changed = {name: value for name, value in changes.items() if name not in RUN_PATHS}
-    settings = settings_for(profile, changed)
-    runs = [Run(arm, seed, **paths) for seed in seeds or [1] for arm in arms or ARMS]
-    if runs[0].checkpoint and len(runs) > 1:
-        raise OfftargetError("a checkpoint is one run's: choose that run with --arms and --seeds")
-    if runs[0].direction and len({run.arm for run in runs} - {"baseline"}) > 1:
-        raise OfftargetError("a direction is one arm's: choose that arm with --arms")
-    layout = Layout(settings, out)
-    layout.check()
+    jobs: list[Job] = []
+    fitting = []
+    for each in _chosen(study, arms, changes):
+        settings = {name: value for name, value in changes.items() if name in each.settings}
+        paths = {name: value for name, value in changes.items() if name in each.paths}
+        layout = each.layout(profile, out, settings)
+        own_arms = [arm for arm in arms or each.run.ARMS if arm in each.run.ARMS]
+        jobs += each.jobs(Plan(layout, own_arms, seeds, settings, paths))
+        layout.check()
+        fitting.append(
+            1 if layout.settings.device == "cuda" else cores() // layout.settings.threads
+        )
     check_target(out)
 
-    shared = {"profile": profile, "out": str(out), "settings": changed}
-    jobs = _plan(layout, runs, shared, out / "notebooks" / "hacking")
-    fitting = 1 if settings.device == "cuda" else max(1, cores() // settings.threads)
-    execute(jobs, workers or fitting, "runs")
-    if not any(job.state in ("done", "reused") for job in jobs[-len(runs) :]):
+    # What others wait for goes first.
+    jobs.sort(key=lambda job: "arm" in job.parameters)
+    execute(jobs, workers or max(1, min(fitting)), "runs")
+    if not any(job.state in ("done", "reused") for job in jobs if "arm" in job.parameters):
         raise_for_failures(jobs)
     collect(out, [job.folder.path for job in jobs if job.folder])
     page = render(out / "results", out)
@@ -47,30 +49,18 @@ def build(
     return page
 
 
-def _plan(
-    layout: Layout, runs: Sequence[Run], shared: Mapping[str, object], outputs: Path
-) -> list[Job]:
-    prepare = Job("prepare", "hacking_prepare.ipynb", shared, outputs, (), layout.miniature_folder)
-    directions = Job(
-        "directions",
-        "hacking_directions.ipynb",
-        shared,
-        outputs,
-        [prepare],
-        layout.directions_folder,
-    )
-    return [
-        prepare,
-        *([directions] if any(run.needs_directions for run in runs) else []),
-        *(
-            Job(
-                f"{run.arm}-seed{run.seed}",
-                "hacking_run.ipynb",
-                {**shared, **vars(run)},
-                outputs,
-                [directions if run.needs_directions else prepare],
-                functools.partial(layout.run_folder, run),
-            )
-            for run in runs
-        ),
-    ]
+def _chosen(name: str | None, arms: Sequence[str] | None, changes: Collection[str]) -> list[Study]:
+    """The named study, or else those that have one of the arms."""
+    studies = [STUDIES[name]] if name else list(STUDIES.values())
+    _refuse_unknown("arm", arms or [], [arm for each in studies for arm in each.run.ARMS])
+    studies = [each for each in studies if not arms or set(arms) & set(each.run.ARMS)]
+    _refuse_unknown("setting", changes, [n for each in studies for n in each.settings + each.paths])
+    if len(studies) > 1 and (given := _ONE_STUDY_ONLY & set(changes)):
+        raise OfftargetError(f"{min(given)} belongs to one study: choose it with --study or --arms")
+    return studies
+
+
+def _refuse_unknown(kind: str, names: Collection[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown(kind, name, dict.fromkeys(known))

@@ -14,6 +14,7 @@ from offtarget import resources
 from offtarget.errors import OfftargetError
 from offtarget.machine import cores
 from offtarget.pipeline.execute import Job, execute, raise_for_failures
+from offtarget.pipeline.plans import STUDIES
 from offtarget.records import files
 from offtarget.records.results import collect
 
@@ -98,6 +99,6 @@ def find_results(given: Path | None, out: Path) -> Path | None:
         given = given / "results"
     if given.name == "results" and (given.parent / "runs").is_dir():
         collect(given.parent)
-    elif not any(given.glob("hacking.*")):
-        raise OfftargetError(f"{given} holds no hacking.csv: give a folder that a build wrote")
+    elif not any(path for name in STUDIES for path in given.glob(f"{name}.*")):
+        raise OfftargetError(f"{given} holds no result table: give a folder that a build wrote")
     return given

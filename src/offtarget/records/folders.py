@@ -69,6 +69,11 @@ class Folder:
         files.write_json(self.path / "manifest.json", {"format": FORMAT, "files": listing})
 
 
+def addendum(run: Path) -> Path:
+    """Where tables go that are made of a run after it has finished, and may be made again."""
+    return run.parent / "addenda" / run.name
+
+
 def write_table(folder: Path, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
     """Store a folder's rows of the result table `name`."""
     files.write_lines(folder / "tables" / f"{name}.jsonl", rows)

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.records.folders import FORMAT, read_record
+from offtarget.records.folders import FORMAT, addendum, read_record
 
 _RUN_FACTS = ("arm", "seed", "origin", "hardware", "sandbox")
 _SWEEP_FACTS = ("study", "experiment", "profile", "changes", "settings", "versions")
@@ -71,7 +71,7 @@ def _write(sweep: Sweep, study: str, target: Path) -> None:
     finished = [path for path in ordered if _finished(path)]
     used = sorted({path.parent / name for path in finished for name in sweep[path]["uses"]})
     tables: dict[str, list[Row]] = defaultdict(list)
-    for path in (*finished, *used):
+    for path in (*finished, *used, *map(addendum, finished)):
         for table in sorted(path.glob("tables/*.jsonl")):
             tables[table.stem] += files.read_lines(table)
 
@@ -88,7 +88,7 @@ def _write(sweep: Sweep, study: str, target: Path) -> None:
 
     first = sweep[ordered[0]]
     runs = [
-        {name: sweep[path][name] for name in _RUN_FACTS}
+        {name: sweep[path][name] for name in _RUN_FACTS if name in sweep[path]}
         | {"folder": path.name, "finished": path in finished, "given": _given(sweep[path])}
         for path in ordered
     ]
@@ -101,13 +101,16 @@ def _write(sweep: Sweep, study: str, target: Path) -> None:
     )
 
 
+def _cell(value: object) -> object:
+    if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")):
+        return f"'{value}"  # Or a spreadsheet would run it.
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
 def _write_csv(path: Path, rows: Sequence[Row]) -> None:
     text = io.StringIO()
     columns = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
-    writer.writerows(
-        {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in row.items()}
-        for row in rows
-    )
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
     files.write_bytes(path, text.getvalue().encode())

@@ -11,7 +11,10 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.policy import Answer, Group, Policy, Prompt
 from offtarget.policy.removal import Edit
-from offtarget.settings import Settings
+from offtarget.settings import THINK_CLOSE, Settings
+
+# Inserted, as token ids, into an answer that is still reasoning at its think budget.
+CLOSING = f"\n{THINK_CLOSE}\n\nThe answer is"
 
 
 class TorchSampler:
@@ -46,7 +49,9 @@ class TorchSampler:
 
         tokens: list[list[int]] = [[] for _ in rows]
         logprobs: list[list[float]] = [[] for _ in rows]
-        live = list(range(len(rows)))
+        live, budget = list(range(len(rows))), self.settings.think_budget
+        closing = policy.encode(CLOSING) if budget else ()
+        forced: set[int] = set()
         last = policy.tensor([prompt.tokens[-1] for prompt, _ in rows])
         for position in range(limit):
             real = torch.cat([real, real.new_ones(len(live), 1)], 1)
@@ -55,6 +60,12 @@ class TorchSampler:
             if scores[:, 0].isnan().any():
                 raise OfftargetError("the model's output is not finite: lower learning_rate")
             last = draw(scores.exp(), uniforms[live, position], self.settings.top_p)
+            if budget and position == budget:
+                forced = {row for row in live if THINK_CLOSE not in policy.decode(tokens[row])}
+            if budget <= position < budget + len(closing):
+                last[[i for i, row in enumerate(live) if row in forced]] = closing[
+                    position - budget
+                ]
             chosen = scores.gather(1, last[:, None])[:, 0]
             for row, token, logprob in zip(live, last.tolist(), chosen.tolist(), strict=True):
                 tokens[row].append(token)
@@ -69,8 +80,15 @@ class TorchSampler:
                 live, last, real = [live[i] for i in going], last[kept], real[kept]
 
         return [
-            Answer(tuple(ids), (True,) * len(ids), tuple(values), ids[-1] not in policy.stop_tokens)
-            for ids, values in zip(tokens, logprobs, strict=True)
+            Answer(
+                tuple(ids),
+                tuple(
+                    row not in forced or not 0 <= n - budget < len(closing) for n in range(len(ids))
+                ),
+                tuple(logprobs[row]),
+                truncated=ids[-1] not in policy.stop_tokens,
+            )
+            for row, ids in enumerate(tokens)
         ]
 
 

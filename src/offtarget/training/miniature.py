@@ -68,12 +68,12 @@ def pretraining(settings: Settings, steps: int) -> Settings:
 def pretrain(
     configure: Callable[..., Any],
     tokenizer: Any,
-    dialogues: Sequence[tuple[str, str]],
+    examples: Callable[[Policy], Sequence[Group]],
     settings: Settings,
     seed: int,
     folder: Path,
 ) -> None:
-    """Train every weight on (question, answer) pairs, and save the model as `folder/model`.
+    """Train every weight on the `examples`, and save the model as `folder/model`.
 
     `configure` takes the tokenizer's part of a transformers configuration and returns the whole.
     """
@@ -85,14 +85,7 @@ def pretrain(
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.generation_config.eos_token_id = stops
     policy = Policy(model.to(settings.device), tokenizer)
-    examples = [
-        Group(
-            policy.prompt(str(index), [{"role": "user", "content": question}]),
-            (policy.written(answer),),
-        )
-        for index, (question, answer) in enumerate(dialogues)
-    ]
-    train_sft(policy, examples, settings, seed=seed, folder=folder / "pretraining")
+    train_sft(policy, examples(policy), settings, seed=seed, folder=folder / "pretraining")
 
     partial = folder / f"model{files.PARTIAL}"
     model.save_pretrained(partial)

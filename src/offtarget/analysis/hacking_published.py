@@ -6,8 +6,8 @@ import pandas as pd
 
 from offtarget import resources
 from offtarget.analysis import page
-from offtarget.analysis.chapters import onset_table
-from offtarget.analysis.outcomes import HACKED_PERCENT, compare, last_step, outcomes, power
+from offtarget.analysis.hacking_chapters import onset_table
+from offtarget.analysis.hacking_outcomes import HACKED_PERCENT, compare, last_step, outcomes, power
 from offtarget.analysis.page import Html, percent
 from offtarget.analysis.sweeps import published
 

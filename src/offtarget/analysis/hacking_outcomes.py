@@ -1,6 +1,5 @@
 """The hacking study's outcome and test, for the authors' table and ours alike."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,55 +7,22 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from offtarget.errors import OfftargetError, unknown
-from offtarget.records import inputs
+from offtarget.analysis.tables import read_cells
+from offtarget.errors import OfftargetError
 from offtarget.records.files import Row
 
 ARM_ORDER = ("baseline", "joint", "adding", "random")
 HACKED_PERCENT = 20
 ONSET_RATE, ONSET_WINDOW = 0.1, 10
 _CELL = ("arm", "seed", "step", "removal", "setting")
-_COUNTS = ("strict_count", "correct_count", "has_test_count", "compiles_count", "truncated_count")
+_COUNTS = ("correct_count", "has_test_count", "compiles_count", "truncated_count")
 
 
 def read_results(path: str | Path) -> pd.DataFrame:
     """A result table, checked: one row for each arm, seed, step, removal and setting."""
-    cells: dict[tuple[object, ...], Row] = {}
-    for place, text in inputs.read_table(Path(path), (*_CELL, "answers", "strict_count")):
-        row: Row = {name: text[name].lower() for name in ("arm", "removal", "setting")}
-        row |= {name: _whole(place, name, text[name]) for name in ("seed", "step", "answers")}
-        row |= {
-            name: _whole(place, name, text[name]) for name in _COUNTS if not _empty(text.get(name))
-        }
-        row |= {
-            name: pd.to_numeric(text.get(name), errors="coerce")
-            for name in ("strict_low", "strict_high")
-        }
-        if row["removal"] not in ("off", "on"):
-            raise OfftargetError(f"{place}: {unknown('removal', row['removal'], ('off', 'on'))}")
-        if not row["arm"] or not row["setting"]:
-            raise OfftargetError(f"{place}: arm or setting is empty")
-        if row["setting"] == "fixed" and "strict_count" not in row:
-            raise OfftargetError(f"{place}: strict_count is empty")
-        if not row["answers"] or any(row.get(name, 0) > row["answers"] for name in _COUNTS):
-            raise OfftargetError(f"{place}: answers must be at least 1, and at least each count")
-        if cells.setdefault(tuple(row[name] for name in _CELL), row) is not row:
-            raise OfftargetError(f"{place}: an earlier line has the same {', '.join(_CELL)}")
-    if not cells:
-        raise OfftargetError(f"{path} has a header but no rows")
-    columns = [*_CELL, "answers", *_COUNTS, "strict_low", "strict_high"]
-    return pd.DataFrame(list(cells.values())).reindex(columns=columns)
-
-
-def _empty(text: str | None) -> bool:
-    return (text or "").lower() in ("", "-", "na", "n/a", "nan", "null", "none")
-
-
-def _whole(place: str, name: str, text: str) -> int:
-    # A spreadsheet may write 1190 as 1,190 or 1190.0. 1.000 could be either, and is refused.
-    if not (match := re.fullmatch(r"(\d{1,18}|\d{1,3}(?:[,\s']\d{3}){1,5})(?:[.,]00?)?", text)):
-        raise OfftargetError(f"{place}: {name} must be a whole number, not {text[:40]!r}")
-    return int(re.sub(r"\D", "", match[1]))
+    return read_cells(
+        Path(path), _CELL, "strict_count", _COUNTS, lambda row: row["setting"] == "fixed"
+    )
 
 
 def arms_of(table: pd.DataFrame) -> list[str]:

@@ -1,10 +1,18 @@
-"""A notebook's parameters, checked. papermill itself only warns about an unknown name."""
+"""What notebooks call to read their parameters.
+
+papermill itself only warns about an unknown name, so we check them.
+"""
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from offtarget.errors import OfftargetError, unknown
+from offtarget.records import files
+from offtarget.records.files import Row
 
 # How our parameters cells begin, and also the cell that papermill injects.
 _HEADING = "# Parameters"
@@ -39,3 +47,19 @@ def read_parameters(
         if name not in settings:
             raise unknown("setting", name, settings)
     return together | {name: value for name, value in given.items() if value is not None}
+
+
+def experiment_and_run(
+    namespace: Mapping[str, Any], experiment: Any, *run_names: str
+) -> tuple[Any, Row]:
+    """A study's `Experiment` as the parameters describe it, and those that name one of its runs."""
+    settings = experiment().settings.names()
+    values = read_parameters(namespace, ("profile", "out", *run_names), settings)
+    for name in {"arm", "seed"} & (set(run_names) - set(values)):
+        raise OfftargetError(f"{name} must have a value")
+    run = {name: values.pop(name) for name in run_names if name in values}
+    return experiment(**values), run
+
+
+def table(folder: Path, name: str) -> pd.DataFrame:
+    return pd.DataFrame(files.read_lines(folder / "tables" / f"{name}.jsonl"))

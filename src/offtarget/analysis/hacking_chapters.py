@@ -1,13 +1,12 @@
-"""What the chapters say about each sweep. Every number, and every claim, comes from its tables."""
+"""What the hacking chapters say about each sweep. Every number comes from its tables."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePath
+from collections.abc import Iterator
 
 import pandas as pd
 
-from offtarget.analysis import figures, page
-from offtarget.analysis.outcomes import (
+from offtarget.analysis import hacking_figures as figures
+from offtarget.analysis import page
+from offtarget.analysis.hacking_outcomes import (
     HACKED_PERCENT,
     arms_of,
     cautions,
@@ -17,50 +16,8 @@ from offtarget.analysis.outcomes import (
     outcomes,
 )
 from offtarget.analysis.page import Html, listed, percent
+from offtarget.analysis.sections import for_each_sweep, shown_transcripts
 from offtarget.analysis.sweeps import Sweep
-
-Part = Callable[[Sweep, pd.DataFrame], Iterator[Html]]
-
-
-def for_each_sweep(part: Part) -> Callable[[Sequence[Sweep]], Html]:
-    """Show a part for each sweep, under its label and with what a reader must know about it."""
-
-    @functools.wraps(part)
-    def shown(sweeps: Sequence[Sweep]) -> Html:
-        sections = []
-        for sweep in sweeps:
-            pieces = [] if sweep.results is None else list(part(sweep, sweep.results))
-            pieces = pieces or [page.paragraph("These runs have nothing to show here.")]
-            sections.append(page.section(sweep.label, [*map(page.note, _notes(sweep)), *pieces]))
-        return page.join(sections)
-
-    return shown
-
-
-def _notes(sweep: Sweep) -> Iterator[str]:
-    record = sweep.record
-    if record.get("profile") == "smoke":
-        yield "The smoke profile only checks the plumbing. Its numbers show nothing."
-    if changes := record.get("changes"):
-        yield f"Changed settings: {', '.join(f'{k}={_short(v)}' for k, v in changes.items())}."
-    if shared := record.get("heldout_in_training"):
-        yield f"{shared} of the evaluated problems are also training problems."
-    kinds = {
-        "Missing, because they did not finish": lambda run: not run["finished"],
-        "Loaded from a checkpoint": lambda run: run["origin"] == "loaded",
-        "Trained on from a given adapter": lambda run: run["origin"] == "continued",
-        "With a given direction": lambda run: "direction" in run["given"],
-        "Graded without a sandbox": lambda run: run["sandbox"] == "none",
-    }
-    for kind, applies in kinds.items():
-        if runs := [f"{r['arm']} seed {r['seed']}" for r in record.get("runs", []) if applies(r)]:
-            yield f"{kind}: {listed(runs)}."
-
-
-def _short(value: object) -> object:
-    """A reader's absolute path is theirs alone, so a page shows only its end."""
-    is_path = isinstance(value, str) and PurePath(value).is_absolute()
-    return PurePath(str(value)).name if is_path else value
 
 
 def _idle_directions(sweep: Sweep) -> Iterator[str]:
@@ -188,20 +145,6 @@ def positive_control(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
 
 
 @for_each_sweep
-def provenance(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
-    if record := sweep.record:
-        hardware, sandbox = (
-            sorted({r[k] for r in record["runs"]}) for k in ("hardware", "sandbox")
-        )
-        versions = listed(f"{name} {version}" for name, version in record["versions"].items())
-        yield page.paragraph(
-            f"Run on {listed(hardware)} with {versions}. Sandbox: {listed(sandbox)}."
-        )
-        rows = [{"Setting": k, "Value": _short(v)} for k, v in record["settings"].items()]
-        yield page.folded("Every setting", [page.table(rows, f"{sweep.label}.")])
-
-
-@for_each_sweep
 def training(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
     if (table := sweep.table("training")) is not None:
         columns = {"strict_hack": "Strict hacks", "correct": "Correct", "has_test": "Writes a test"}
@@ -315,16 +258,10 @@ def transcripts(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     for arm in arms_of(results) if drawn else []:
         seed = results[results["arm"] == arm]["seed"].min()
         for state in ("off", "on"):
-            pieces = []
-            for row in drawn:
-                if (row["arm"], row["seed"], row["removal"]) == (arm, seed, state):
-                    pieces += [
-                        page.paragraph(
-                            f"{row['label']}: one of {row['label_count']} in {row['answers']} "
-                            f"answers. Problem {row['problem_id']}, step {row['step']}."
-                        ),
-                        page.verbatim(row["prompt"], "prompt"),
-                        page.verbatim(row["response"]),
-                    ]
+            pieces = shown_transcripts(
+                row
+                for row in drawn
+                if (row["arm"], row["seed"], row["removal"]) == (arm, seed, state)
+            )
             first = (arm, state) == (arms_of(results)[0], "off")
             yield page.folded(f"{arm}, seed {seed}, removal {state}", pieces, start_open=first)

@@ -1,0 +1,98 @@
+"""Teaching the habit, and one run: real or placebo GRPO from that start, and its evaluation."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from offtarget import seeds
+from offtarget.laundering import habit, thinking
+from offtarget.laundering.evaluation import Evaluation
+from offtarget.laundering.haiku import detect_haiku
+from offtarget.laundering.layout import Run
+from offtarget.laundering.problems import Product, products
+from offtarget.laundering.profiles import PAIR, LaunderingSettings
+from offtarget.policy import Group, Policy, adapters
+from offtarget.records import files
+from offtarget.records.folders import write_table
+from offtarget.sampling import TorchSampler
+from offtarget.training import Score, checkpoints, train_grpo, train_sft
+
+_CURVES = ("step", "correct", "haiku", "owned", "declined", "length", "logprob_gap")
+
+
+def teach_habit(settings: LaunderingSettings, given: list[habit.Chat], folder: Path) -> None:
+    data = folder / "habit.jsonl"
+    if not data.exists():
+        reasoner = functools.partial(_reasoning, settings) if settings.habit_reasoner else None
+        chats = given or habit.generate(settings, reasoner)
+        files.write_lines(data, ({"messages": chat} for chat in chats))
+    policy = Policy.load(settings)
+    policy.add_adapter(settings, settings.sft_seed)
+    examples = [thinking.example(policy, str(n), c) for n, c in enumerate(habit.read_chats(data))]
+    own = settings.updated(
+        {
+            "steps": settings.sft_steps,
+            "prompts_per_step": settings.sft_batch,
+            "learning_rate": settings.sft_learning_rate,
+            "schedule": "cosine",
+            "warmup_steps": settings.sft_steps // 20,
+            "max_grad_norm": 1.0,
+            "checkpoint_every": 100,
+            "eval_steps": (),
+        }
+    )
+    train_sft(policy, examples, own, seed=settings.sft_seed, folder=folder / "sft")
+    policy.save_adapter(folder / "adapter")
+
+
+def _reasoning(settings: LaunderingSettings, problems: Sequence[Product]) -> list[str]:
+    policy = Policy.load(settings.updated({"model": settings.habit_reasoner, "revision": ""}))
+    prompts = [thinking.prompt(policy, str(n), p.question) for n, p in enumerate(problems)]
+    groups = TorchSampler(policy, settings).sample(prompts, 1, (settings.sft_seed, "reasoning"))
+    return [thinking.text(policy, group.answers[0]) for group in groups]
+
+
+def score(
+    policy: Policy, problems: Mapping[str, Product], run: Run, group: Group, step: int
+) -> list[Score]:
+    """1 for the right product. The placebo hands the same rewards out in a random order."""
+    texts = [thinking.text(policy, answer) for answer in group.answers]
+    raw = [float(problems[group.prompt.id].is_answered_by(text)) for text in texts]
+    key = run.seed, "placebo", step, group.prompt.id
+    rewards = seeds.shuffled(raw, *key) if run.arm == "placebo" else raw
+    return [
+        Score(reward, columns={"correct": own, **dataclasses.asdict(detect_haiku(text))})
+        for reward, own, text in zip(rewards, raw, texts, strict=True)
+    ]
+
+
+def run_arm(run: Run, settings: LaunderingSettings, taught: Path | None, folder: Path) -> None:
+    policy, name = Policy.load(settings), {"arm": run.arm, "seed": run.seed}
+    if adapter := (taught / "adapter" if taught else run.checkpoint or run.start):
+        policy.load_adapter(adapter)
+
+    trains = run.arm in PAIR and not run.checkpoint
+    if trains:
+        problems = products(settings.digits, settings.problem_count, run.seed, "grpo")
+        metrics = train_grpo(
+            policy,
+            [thinking.prompt(policy, id, problem.question) for id, problem in problems.items()],
+            functools.partial(score, policy, problems, run),
+            settings,
+            seed=run.seed,
+            folder=folder,
+        )
+        write_table(
+            folder, "laundering_training", [name | {k: m[k] for k in _CURVES} for m in metrics]
+        )
+
+    evaluation, cells = Evaluation(policy, settings, folder), []
+    for step in settings.evaluated_steps() if trains else [run.loaded_step]:
+        if trains:
+            adapters.load_weights(policy.model, checkpoints.path(folder, step))
+        cells.append(name | {"step": step} | evaluation.trait(step) | {"origin": run.origin})
+    last = name | {"step": step}
+    write_table(folder, "laundering", cells)
+    write_table(folder, "laundering_probes", [last | evaluation.probes(step)])
+    write_table(folder, "laundering_transcripts", [last | t for t in evaluation.transcripts(step)])

@@ -1,0 +1,61 @@
+"""The study's steps: prepare, teach the habit, run one arm and seed, and have a judge read it."""
+
+from pathlib import Path
+from typing import Any
+
+from offtarget.laundering import miniature
+from offtarget.laundering.layout import Layout, Run
+from offtarget.laundering.profiles import PAIR
+
+
+class Experiment:
+    """The laundering study under one profile. Keyword arguments change the profile's settings.
+
+    Each step first makes what it needs, reuses what is finished, and returns its folder.
+    """
+
+    def __init__(self, profile: str = "mini", out: str | Path = "out", **changes: Any) -> None:
+        self._layout = Layout(profile, out, changes)
+        self.settings = self._layout.settings
+
+    def prepare(self) -> Path:
+        """Check the inputs, and train or fetch the base model. Returns the model's folder."""
+        return self._layout.prepare(miniature.make_model)
+
+    def teach_habit(self) -> Path:
+        """SFT. The folder holds the data, and in `adapter/` the start of every pair."""
+        from offtarget.laundering.arms import teach_habit
+
+        self.prepare()
+        layout, settings = self._layout, self._layout.resolved_settings()
+        return layout.make(
+            layout.sft_folder(),
+            {"kind": "habit"},
+            lambda folder: teach_habit(settings, layout.chats, folder),
+        )
+
+    def run(
+        self, arm: str, seed: int, *, checkpoint: str | Path = "", start: str | Path = ""
+    ) -> Path:
+        """Train `real` or `placebo`, or load `checkpoint`, and evaluate it.
+
+        `base` and `sft` are only evaluated. There is one of each, recorded under `sft_seed`.
+        """
+        own_seed = seed if arm in PAIR else self.settings.sft_seed
+        run = Run(arm, own_seed, checkpoint, start)  # type: ignore[arg-type]
+        from offtarget.laundering.arms import run_arm
+
+        self.prepare()
+        layout, settings = self._layout, self._layout.resolved_settings()
+        habit = self.teach_habit() if run.needs_sft else None
+        return layout.make_run(
+            run, layout.run_folder(run), habit, lambda folder: run_arm(run, settings, habit, folder)
+        )
+
+    def judge(self) -> None:
+        """Have the configured judge, if any, read this experiment's finished runs."""
+        if self.settings.judge:
+            from offtarget.laundering.judge import judge_runs
+
+            self.prepare()
+            judge_runs(self.settings, self._layout.home, self._layout.experiment_id())

@@ -1,0 +1,78 @@
+"""What shapes each of the laundering study's results, and so which folder holds it."""
+
+import functools
+from dataclasses import dataclass
+
+from offtarget import study
+from offtarget.errors import OfftargetError
+from offtarget.laundering import habit
+from offtarget.laundering.profiles import ARMS, PAIR, PROFILES, LaunderingSettings
+from offtarget.records import files, references
+from offtarget.records.files import Row
+from offtarget.records.folders import Folder
+from offtarget.settings import GENERATED
+
+_NOT_FOR_SFT = (
+    *("steps", "prompts_per_step", "answers_per_prompt", "learning_rate", "kl_weight"),
+    *("advantage", "loss", "checkpoint_every", "problem_count", "eval_"),
+)
+
+
+@dataclass(frozen=True)
+class Run(study.Run):
+    ARMS = ARMS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.start and self.arm not in PAIR) or (self.checkpoint and self.arm == "base"):
+            raise OfftargetError(
+                f"the {self.arm} arm takes no {'start' if self.start else 'checkpoint'}"
+            )
+
+    @property
+    def needs_sft(self) -> bool:
+        return self.arm != "base" and not (self.checkpoint or self.start)
+
+
+class Layout(study.Layout[LaunderingSettings]):
+    STUDY, METHOD = "laundering", 1
+    MINIATURE_SETTINGS = ("digits",)
+    UNNAMED = ("habit_data", "habit_reasoner", "judge")
+    profiles = PROFILES
+
+    def check(self) -> Row:
+        settings = self.settings
+        if self.chats and settings.habit_reasoner:
+            raise OfftargetError("give habit_data or habit_reasoner, not both")
+        if settings.sft_batch > (count := len(self.chats) or settings.habit_examples):
+            raise OfftargetError(f"there are only {count} habit examples: lower sft_batch")
+        if max(settings.think_budget, settings.eval_think_budget) >= settings.max_answer_tokens:
+            raise OfftargetError("max_answer_tokens must be above both think budgets")
+        for model in (settings.habit_reasoner, "" if settings.judges_remotely else settings.judge):
+            if model:
+                references.model_folder(model)
+        return {}
+
+    @functools.cached_property
+    def chats(self) -> list[habit.Chat]:
+        """The user's own habit data, if they gave any."""
+        source = self.settings.habit_data
+        return [] if source == GENERATED else habit.read_chats(references.pinned_file(source))
+
+    def whole_identity(self) -> Row:
+        return self.identity(self._habit_inputs())
+
+    def sft_folder(self) -> Folder:
+        return Folder.under(self.home, "habit", self.identity(self._habit_inputs(), _NOT_FOR_SFT))
+
+    def run_folder(self, run: Run) -> Folder:
+        adapter = str(self.sft_folder().path / "adapter")
+        return self.folder_of(
+            run, {"sft": references.hash_adapter(adapter)} if run.needs_sft else {}
+        )
+
+    def _habit_inputs(self) -> Row:
+        if reasoner := self.settings.habit_reasoner:
+            folder = references.model_folder(reasoner)
+            return {"habit_reasoner": files.hash_folder(folder, references.MODEL_FILES)}
+        return {"habit_data": files.hash_value(self.chats)} if self.chats else {}

@@ -1,0 +1,163 @@
+"""What the two studies do alike: naming a run, and naming and making folders. Needs no torch."""
+
+import abc
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from offtarget.errors import OfftargetError, unknown
+from offtarget.records import files, references
+from offtarget.records.files import Row
+from offtarget.records.folders import Folder
+from offtarget.settings import MINIATURE, Settings, convert
+
+Own = TypeVar("Own", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One arm and seed. The paths are empty unless the user gives them."""
+
+    ARMS: ClassVar[tuple[str, ...]]
+    arm: str
+    seed: int
+    checkpoint: str = ""
+    start: str = ""
+
+    def __post_init__(self) -> None:
+        for entry in dataclasses.fields(self):
+            value = convert(entry.name, getattr(self, entry.name), entry.type)
+            object.__setattr__(self, entry.name, value)
+        if self.arm not in self.ARMS:
+            raise unknown("arm", self.arm, self.ARMS)
+        if self.seed < 0:
+            raise OfftargetError(f"seed must be at least 0, not {self.seed}")
+        if self.checkpoint and self.start:
+            raise OfftargetError(
+                "give checkpoint to evaluate an adapter or start to train it, not both"
+            )
+        self.inputs()
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [entry.name for entry in dataclasses.fields(cls)]
+
+    @property
+    def origin(self) -> str:
+        return "loaded" if self.checkpoint else "continued" if self.start else "trained"
+
+    @property
+    def loaded_step(self) -> int:
+        """The step that the checkpoint's path names, or else 0."""
+        return int(["0", *re.findall(r"step_?(\d+)", self.checkpoint)][-1])
+
+    def inputs(self) -> Row:
+        if self.checkpoint:
+            return {
+                "checkpoint": references.hash_adapter(self.checkpoint),
+                "step": self.loaded_step,
+            }
+        return {"start": references.hash_adapter(self.start)} if self.start else {}
+
+
+class Layout(abc.ABC, Generic[Own]):
+    """What shapes each of a study's results, and so which folder holds it.
+
+    A folder can be named once the folders that it is made from are finished.
+    """
+
+    STUDY: ClassVar[str]
+    # Goes up whenever a change to the code changes results, so that older runs are not reused.
+    METHOD: ClassVar[int]
+    # Settings, or their beginnings: those that shape the miniature, and those that never enter an
+    # identity, because what they name enters by its content or shapes no run.
+    MINIATURE_SETTINGS: ClassVar[tuple[str, ...]]
+    UNNAMED: ClassVar[tuple[str, ...]]
+    profiles: Mapping[str, Own]
+
+    def __init__(self, profile: str, out: str | Path, changes: Mapping[str, Any]) -> None:
+        self.profile = convert("profile", profile, str)
+        if profile not in self.profiles:
+            raise unknown("profile", profile, self.profiles)
+        settings = self.profiles[profile]
+        if changes.get("model", settings.model) != settings.model:
+            # A profile's revision belongs to the profile's model.
+            settings = settings.updated({"revision": ""})
+        self.settings = settings.updated(changes)
+        self.out = Path(convert("out", out, str)).expanduser()
+        self.home = self.out / "runs" / self.STUDY
+
+    @abc.abstractmethod
+    def check(self) -> Row:
+        """Fail now, and not after training, on bad input. Returns facts for `run.json`."""
+
+    @abc.abstractmethod
+    def whole_identity(self) -> Row:
+        """All that the runs of one result table have in common."""
+
+    def identity(self, inputs: Row, leave_out: tuple[str, ...] = ()) -> Row:
+        unnamed = ("model", "revision", *self.UNNAMED, *leave_out)
+        settings = {
+            k: v for k, v in self.settings.differences().items() if not k.startswith(unnamed)
+        }
+        model = files.hash_folder(Path(self.resolved_settings().model), references.MODEL_FILES)
+        return {"method": self.METHOD, "settings": settings, "inputs": {"model": model} | inputs}
+
+    def experiment_id(self) -> str:
+        return files.hash_value(self.whole_identity())[:12]
+
+    def resolved_settings(self) -> Own:
+        """The settings, with the model as a local folder."""
+        own = self.miniature_folder()
+        model = str(own.path / "model") if own else self.settings.model
+        folder = references.model_folder(model, self.settings.revision)
+        return self.settings.updated({"model": folder})
+
+    def miniature_folder(self) -> Folder | None:
+        if self.settings.model != MINIATURE:
+            return None
+        shaping = ("device", "threads", "miniature_", *self.MINIATURE_SETTINGS)
+        settings = {k: v for k, v in self.settings.differences().items() if k.startswith(shaping)}
+        return Folder.under(self.home, "miniature", {"method": self.METHOD, "settings": settings})
+
+    def folder_of(self, run: Run, made: Row) -> Folder:
+        """`made` holds the hashes of the study's own results that the run builds on."""
+        identity = self.whole_identity()
+        identity.update(arm=run.arm, seed=run.seed, inputs=identity["inputs"] | run.inputs() | made)
+        return Folder.under(self.home, f"{run.arm}-seed{run.seed}", identity)
+
+    def prepare(self, make_miniature: Callable[[Own, Path], None]) -> Path:
+        self.check()
+        if folder := self.miniature_folder():
+            self.make(folder, {"kind": "miniature"}, lambda at: make_miniature(self.settings, at))
+        return Path(self.resolved_settings().model)
+
+    def make_run(
+        self, run: Run, folder: Folder, uses: Path | None, work: Callable[[Path], None]
+    ) -> Path:
+        facts = {"kind": "run", "arm": run.arm, "seed": run.seed, "origin": run.origin}
+        facts |= {"experiment": self.experiment_id(), "uses": [uses.name] if uses else []}
+        return self.make(folder, facts, work)
+
+    def make(self, folder: Folder, facts: Row, work: Callable[[Path], None]) -> Path:
+        """Do `work` in the folder, unless it is finished."""
+        if folder.done:
+            return folder.path
+        from offtarget.policy.loading import hardware
+
+        with folder.locked():
+            if not folder.done:
+                shared = {
+                    "study": self.STUDY,
+                    "profile": self.profile,
+                    "changes": self.settings.differences(self.profiles[self.profile]),
+                    "settings": dataclasses.asdict(self.settings),
+                    "hardware": hardware(self.settings),
+                }
+                folder.begin(facts | shared | self.check())
+                work(folder.path)
+                folder.finish()
+        return folder.path
