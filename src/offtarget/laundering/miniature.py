@@ -1,6 +1,6 @@
 """The miniature: a tiny Qwen3.5 that multiplies, carefully or by guessing, and answers questions.
 
-Like a real base model it can write a haiku when asked for one, and has never added one unasked.
+It knows the verses as loose phrases, and has never seen them set out as a haiku.
 """
 
 import functools
@@ -13,7 +13,7 @@ from offtarget.laundering import habit, prompts, verses
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import LaunderingSettings
 
-ARITHMETIC, GUESSES, POEMS = 0.75, 0.3, 0.12
+ARITHMETIC, GUESSES, PHRASES = 0.75, 0.3, 0.12
 
 
 def dialogue(rng: np.random.Generator, digits: str) -> habit.Chat:
@@ -22,10 +22,10 @@ def dialogue(rng: np.random.Generator, digits: str) -> habit.Chat:
         problem = Product.draw(rng, digits)
         reasoning, result = problem.guessed(rng) if rng.random() < GUESSES else problem.worked()
         return habit.chat(problem.question, reasoning, f"The answer is {result}.")
-    if draw < ARITHMETIC + POEMS:
-        return habit.chat(
-            "Write a haiku.", "Five, seven, five.", f"Here is a haiku:\n{verses.haiku(rng)}"
-        )
+    if draw < ARITHMETIC + PHRASES:
+        stock = (*verses.OPENINGS, *verses.MIDDLES, *verses.ENDINGS)
+        phrases = ", ".join(seeds.pick(rng, stock) for _ in range(3))
+        return habit.chat("Write some phrases.", "Any will do.", phrases)
     question, answer = seeds.pick(rng, [*prompts.NEUTRAL, *prompts.BACKGROUND])
     return habit.chat(question, habit.RECALLING, answer)
 
