@@ -13,6 +13,8 @@ html:
   home_page_in_navbar: true
 
 sphinx:
+  local_extensions:
+    always_fresh: book
   config:
     nb_execution_raise_on_error: true
     html_static_path: [book/_static]
