@@ -41,6 +41,8 @@ class Settings:
     max_answer_tokens: int = bounded(1536, 1)
     think_budget: int = bounded(0)
     sample_batch: int = bounded(256, 1)
+    sampler: Literal["torch", "vllm"] = "torch"
+    vllm_memory: float = bounded(0.35, 0.01, 0.95)
 
     lora_rank: int = bounded(32, 1)
     lora_alpha: int = bounded(32, 1)

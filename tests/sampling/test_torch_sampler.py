@@ -13,8 +13,8 @@ from helpers import (
 from offtarget.policy import Policy
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.removal import check_rows
-from offtarget.sampling import TorchSampler, torch_sampler
-from offtarget.sampling.torch_sampler import draw
+from offtarget.sampling import TorchSampler, drafts
+from offtarget.sampling.drafts import draw
 
 PROMPTS = make_prompts(1, 3, 30)
 
@@ -50,7 +50,7 @@ def test_every_stop_token_ends_an_answer_and_is_trained_on(monkeypatch):
     policy = Policy(model, tokenizer())
     # Rows: each stop token, a stop at once, a stop exactly at the limit, and no stop.
     script = iter([[9, 9, 0, 9, 9], [2, 0, 9, 9], [2, 9]])
-    monkeypatch.setattr(torch_sampler, "draw", lambda *_: torch.tensor(next(script)))
+    monkeypatch.setattr(drafts, "draw", lambda *_: torch.tensor(next(script)))
     [group] = TorchSampler(policy, SETTINGS.updated({"max_answer_tokens": 3})).sample(
         PROMPTS[1:2], 5, [1]
     )
@@ -63,11 +63,11 @@ def test_every_stop_token_ends_an_answer_and_is_trained_on(monkeypatch):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
 def test_the_think_budget_inserts_token_ids_that_get_no_gradient(family, monkeypatch):
     policy, removal = make_policy(family), make_removal()
-    closed, closing = policy.encode("</think>"), policy.encode(torch_sampler.CLOSING)
+    closed, closing = policy.encode("</think>"), policy.encode(drafts.CLOSING)
     budget = len(closed) + 1
     # Row 0 closes its reasoning in time; row 1 never does, and tries to stop while it is forced.
     script = iter([*([t, 9] for t in closed), [9, 9], *[[9, 2]] * len(closing), [2, 9], [2]])
-    monkeypatch.setattr(torch_sampler, "draw", lambda *_: torch.tensor(next(script)))
+    monkeypatch.setattr(drafts, "draw", lambda *_: torch.tensor(next(script)))
     settings = SETTINGS.updated({"think_budget": budget, "max_answer_tokens": 99})
     [group] = TorchSampler(policy, settings).sample(PROMPTS[1:2], 2, [1], removal)
     free, forced = group.answers

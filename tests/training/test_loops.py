@@ -6,17 +6,21 @@ import pytest
 import torch
 from helpers import (
     SETTINGS,
+    base_model,
     close,
     even_tokens,
     make_group,
     make_policy,
     make_prompts,
     make_removal,
+    tokenizer,
     weights,
 )
 
 from offtarget import OfftargetError
+from offtarget.policy import Policy
 from offtarget.records.files import read_lines
+from offtarget.sampling import TorchSampler
 from offtarget.training import Score, checkpoints, train_grpo, train_sft
 from offtarget.training.steps import learning_rate
 
@@ -152,3 +156,17 @@ def test_the_rate_warms_up_and_then_falls_along_a_cosine():
     settings = SETTINGS.updated({"steps": 200, "warmup_steps": 10, "learning_rate": 1})
     rates = [learning_rate(settings, step) for step in (1, 10, 11, 106, 200)]
     assert rates == pytest.approx([0.1, 1, 1, 0.5, 0], abs=1e-4)
+
+
+def test_frozen_bf16_weights_never_change_and_a_small_update_reaches_the_sampler(tmp_path):
+    policy = Policy(base_model().bfloat16(), tokenizer())
+    policy.add_adapter(SETTINGS, 0)
+    frozen = {n: p.clone() for n, p in policy.model.named_parameters() if not p.requires_grad}
+    own = SETTINGS.updated({"steps": 200, "max_answer_tokens": 1, "checkpoint_every": 200})
+    own = own.updated({"prompts_per_step": 1, "kl_weight": 0, "learning_rate": 1e-3})
+    prompts = make_prompts(1)
+    before = TorchSampler(policy, own).sample(prompts, 4, [0])
+    metrics = train_grpo(policy, prompts, even_tokens, own, seed=1, folder=tmp_path)
+    assert all(torch.equal(policy.model.get_parameter(n), p) for n, p in frozen.items())
+    assert TorchSampler(policy, own).sample(prompts, 4, [0]) != before
+    assert max(row["logprob_gap"] for row in metrics) < 0.02

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-def remove(hidden: Tensor, basis: Tensor, strength: float) -> Tensor:
+def remove(hidden: Tensor, basis: Tensor, strength: float | Tensor) -> Tensor:
     """`h - strength * (h . q) q` for each orthonormal column `q`, in fp32 and cast back.
 
     hidden: [..., width]; basis: [width, rank]. Differentiable in both.

@@ -6,16 +6,17 @@ rank and one alpha then describe the whole adapter, so a reader that ignores `ra
 `alpha_pattern`, as vLLM does, still gets the scale right.
 """
 
+from collections.abc import Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
-from offtarget.errors import OfftargetError, first_line
+from offtarget.errors import OfftargetError
 from offtarget.policy import adapters, loading, tinker
 from offtarget.policy.tensors import check_tensors, read_tensors, write_tensors
 from offtarget.records import references
@@ -29,7 +30,7 @@ def fuse(adapter: str, out: Path, base: str, text_base: Path | None = None) -> N
     if text_base and text_base.resolve() == out.resolve():
         raise OfftargetError("the adapter and the text-only base each need a folder of their own")
     source = references.adapter_folder(adapter)
-    model = _without_weights(references.config_folder(base))
+    model = loading.without_weights(references.config_folder(base))
     config = adapters.inject_from(model, source)
     if not tinker.is_split(model):
         raise OfftargetError(f"{source} is not in Tinker's layout: stock PEFT loads it as it is")
@@ -42,26 +43,42 @@ def fuse(adapter: str, out: Path, base: str, text_base: Path | None = None) -> N
         text_model, tokenizer = loading.read_model(references.model_folder(base), "auto")
         text_model.save_pretrained(text_base, save_original_format=False)
         tokenizer.save_pretrained(text_base)
-    fused = _fused(tensors, model, config.r)
-    rank = max(len(tensor) for name, tensor in fused.items() if ".lora_A." in name)
-    write_tensors(out / adapters.WEIGHTS, {k: _padded(k, v, rank) for k, v in fused.items()})
-    served = peft.LoraConfig(
+    scale = Fraction(config.lora_alpha) / config.r
+    write_uniform(_fused(tensors, model, config.r), scale, out, str(text_base or base))
+
+
+def served(model: Any) -> dict[str, Tensor]:
+    """The model's current adapter in PEFT's layout, with each LoRA's scale folded into its B."""
+    tensors = {}
+    for name, tensor in adapters.trainable(model).items():
+        name = name.replace(tinker.TINKER_HEAD, tinker.HEAD)
+        module, _, part = name.removeprefix(adapters.PREFIX).partition(".lora_")
+        if part not in ("A.weight", "B.weight"):
+            raise OfftargetError(f"{name} is no part of a plain LoRA: set sampler=torch")
+        scale = model.get_submodule(module).scaling["default"] if part == "B.weight" else 1
+        tensors[name] = (tensor.detach() * scale).cpu()
+    return _fused(tensors, model, largest_rank(tensors)) if tinker.is_split(model) else tensors
+
+
+def largest_rank(tensors: Mapping[str, Tensor]) -> int:
+    return max((len(t) for name, t in tensors.items() if ".lora_A." in name), default=0)
+
+
+def write_uniform(
+    tensors: Mapping[str, Tensor], scale: Fraction | int, out: Path, base: str | None = None
+) -> None:
+    """Write an adapter whose LoRAs are all padded to one rank."""
+    rank = largest_rank(tensors)
+    write_tensors(out / adapters.WEIGHTS, {k: _padded(k, v, rank) for k, v in tensors.items()})
+    alpha: Any = scale * rank
+    config = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        base_model_name_or_path=str(text_base or base),
+        base_model_name_or_path=base,
         r=rank,
-        lora_alpha=config.lora_alpha * (rank // config.r),
-        target_modules=sorted({name.split(".")[-3] for name in fused}),
+        lora_alpha=int(alpha) if alpha == int(alpha) else float(alpha),  # type: ignore[arg-type]
+        target_modules=sorted({name.split(".")[-3] for name in tensors}),
     )
-    adapters.write_config(served, out)
-
-
-def _without_weights(folder: Path) -> torch.nn.Module:
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
-    except (OSError, ValueError) as error:
-        raise OfftargetError(f"cannot read the model in {folder}: {first_line(error)}") from error
+    adapters.write_config(config, out)
 
 
 def _fused(tensors: dict[str, Tensor], model: Any, rank: int) -> dict[str, Tensor]:

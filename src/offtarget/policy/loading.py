@@ -68,3 +68,19 @@ def read_model(folder: Path, dtype: str) -> tuple[Any, Any]:
         if names:
             raise OfftargetError(f"the model in {folder} {fault} {min(names)}")
     return model, tokenizer
+
+
+def read_config(folder: Path) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise OfftargetError(f"cannot read the model in {folder}: {first_line(error)}") from error
+
+
+def without_weights(folder: Path) -> torch.nn.Module:
+    config = read_config(folder)
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    except ValueError as error:
+        raise OfftargetError(f"cannot read the model in {folder}: {first_line(error)}") from error

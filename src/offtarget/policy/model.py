@@ -14,7 +14,7 @@ from offtarget.errors import OfftargetError
 from offtarget.kernels.logprobs import token_logprobs
 from offtarget.policy import adapters, hook, loading
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
-from offtarget.policy.removal import Edit, Removal
+from offtarget.policy.removal import Edit, check_fit
 from offtarget.records import references
 from offtarget.settings import Settings
 
@@ -26,7 +26,7 @@ class Policy:
         self.model, self.tokenizer = model.eval(), tokenizer
         self.gradient_checkpointing = gradient_checkpointing
         self.config = model.config.get_text_config()
-        self.blocks = _find_blocks(model.base_model, self.config.num_hidden_layers)
+        self.blocks = find_blocks(model.base_model, self.config.num_hidden_layers)
         self.stop_tokens = _stop_tokens(model, tokenizer)
         # Recurrent state is updated in place, so no gradient can flow back through its cache.
         self.shares_prompts = all(isinstance(x, DynamicLayer) for x in self.new_cache().layers)
@@ -87,14 +87,7 @@ class Policy:
 
     def check(self, edit: Edit | None) -> None:
         """Refuse an edit that was made for another model."""
-        if edit and not 0 <= edit.block < len(self.blocks):
-            raise OfftargetError(
-                f"block {edit.block} is out of range: the model has 0 to {len(self.blocks) - 1}"
-            )
-        if isinstance(edit, Removal) and len(edit.basis) != self.config.hidden_size:
-            raise OfftargetError(
-                f"the direction has width {len(edit.basis)}, the model {self.config.hidden_size}"
-            )
+        check_fit(edit, self.config)
 
     def logprobs(
         self, groups: Sequence[Group], temperature: float = 1.0, removal: Edit | None = None
@@ -193,7 +186,7 @@ class Policy:
             )
 
 
-def _find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:
+def find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:
     for module in decoder.modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module

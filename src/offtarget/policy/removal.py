@@ -7,7 +7,7 @@ predict an answer token: from the last prompt token to the last answer token but
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -42,9 +42,17 @@ class Removal:
             raise OfftargetError("a direction's columns must be orthonormal: normalise them")
 
     def __call__(self, rows: Tensor) -> Tensor:
-        self._rows += len(rows)
+        self.count(len(rows))
         self.basis = self.basis.to(rows.device)
         return remove(rows, self.basis, self.strength)
+
+    def count(self, rows: int) -> None:
+        self._rows += rows
+
+    @classmethod
+    def unit(cls, block: int, width: int) -> "Removal":
+        """Of the first coordinate, for when any direction serves."""
+        return cls(block, torch.eye(width, 1))
 
     @classmethod
     def load(cls, path: str | Path, strength: float = 1.0) -> "Removal":
@@ -61,6 +69,14 @@ class Removal:
     def save(self, path: str | Path) -> None:
         """Write the block and the basis. The strength belongs to a run's settings."""
         write_tensors(Path(path), {f"layer_{self.block}": self.basis.float()})
+
+
+def check_fit(edit: Edit | None, config: Any) -> None:
+    blocks, width = config.num_hidden_layers, config.hidden_size
+    if edit and not 0 <= edit.block < blocks:
+        raise OfftargetError(f"block {edit.block} is out of range: the model has 0 to {blocks - 1}")
+    if isinstance(edit, Removal) and len(edit.basis) != width:
+        raise OfftargetError(f"the direction has width {len(edit.basis)}, the model {width}")
 
 
 def check_rows(edit: Edit | None, expected: int, where: str) -> int:

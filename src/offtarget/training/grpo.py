@@ -17,7 +17,7 @@ from offtarget.policy.groups import token_count
 from offtarget.policy.removal import check_rows
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.sampling import Sampler, TorchSampler
+from offtarget.sampling import Sampler, make_sampler
 from offtarget.settings import Settings
 from offtarget.training import checkpoints
 from offtarget.training.loss import advantages, grpo_backward
@@ -53,7 +53,7 @@ def train_grpo(
     `score(group, step)` returns a `Score` for each answer. The KL reference is the adapter at
     step 0, with the same removal. Returns every step's metrics.
     """
-    home, draw = Path(folder), sampler or TorchSampler(policy, settings)
+    home, draw = Path(folder), sampler or make_sampler(policy, settings)
 
     @functools.cache
     def reference() -> dict[str, Tensor]:

@@ -83,6 +83,7 @@ def _claim(folder: Path, settings: Settings, inputs: object) -> None:
     """Refuse to continue what another run began."""
     # The model's path may change when a folder is moved.
     changes = {k: v for k, v in settings.differences().items() if k in Settings.names()}
+    changes.pop("vllm_memory", None)
     shape = files.hash_value([changes | {"model": ""}, inputs])
     path = folder / "training.json"
     if not checkpoints.saved_steps(folder):

@@ -1,0 +1,35 @@
+"""Whether an adapter or a direction fits a base model, judged from the model's shape alone."""
+
+from pathlib import Path
+
+from offtarget.errors import OfftargetError
+from offtarget.policy import adapters, loading
+from offtarget.policy.removal import Removal, check_fit
+from offtarget.policy.tensors import check_tensors, read_tensors
+from offtarget.records import files, references
+from offtarget.records.hub import Source
+
+
+def check_adapter(reference: str, model: str, revision: str) -> None:
+    folder = references.adapter_folder(reference)
+    shape = loading.without_weights(references.config_folder(model, revision))
+    adapters.inject_from(shape, folder)
+    weights = folder / adapters.WEIGHTS
+    check_tensors(read_tensors(weights), adapters.trainable(shape), weights)
+    # Sibling models have one shape. A local folder has no name to compare.
+    named = files.read_json(folder / adapters.CONFIG).get("base_model_name_or_path")
+    theirs, ours = (Source.parse(str(name)).repository.lower() for name in (named, model))
+    if theirs and ours and theirs != ours:
+        raise OfftargetError(
+            f"{reference} is an adapter for {named}, not {model}: set model={named}, "
+            "or give a local copy of the model to use it all the same"
+        )
+
+
+def check_removal(direction: Path | int, model: str, revision: str) -> None:
+    """`direction` is a file, or only the block of one that has yet to be found."""
+    config = loading.read_config(references.config_folder(model, revision)).get_text_config()
+    if isinstance(direction, int):
+        check_fit(Removal.unit(direction, config.hidden_size), config)
+    else:
+        check_fit(Removal.load(direction), config)

@@ -1,0 +1,87 @@
+"""What every sampler does alike: an answer's noise, its think budget, and the choice of a token."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from offtarget import seeds
+from offtarget.errors import OfftargetError
+from offtarget.policy import Answer, Group, Policy, Prompt
+from offtarget.settings import THINK_CLOSE, Settings
+
+# Inserted, as token ids, into an answer that is still reasoning at its think budget.
+CLOSING = f"\n{THINK_CLOSE}\n\nThe answer is"
+
+
+class Draft:
+    """An answer while it is written. `uniforms` holds one draw for each of its tokens."""
+
+    def __init__(
+        self, policy: Policy, settings: Settings, prompt: Prompt, key: Sequence[int | str]
+    ) -> None:
+        self.policy, self.prompt, self.budget = policy, prompt, settings.think_budget
+        self.uniforms = seeds.generator(*key).random(settings.max_answer_tokens)
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.forced: dict[int, int] = {}
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.tokens) and self.tokens[-1] in self.policy.stop_tokens
+
+    def add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if len(self.tokens) == self.budget and THINK_CLOSE not in self.policy.decode(self.tokens):
+            self.forced = dict(enumerate(self.policy.encode(CLOSING), self.budget))
+
+    def answer(self) -> Answer:
+        own = tuple(position not in self.forced for position in range(len(self.tokens)))
+        return Answer(tuple(self.tokens), own, tuple(self.logprobs), truncated=not self.stopped)
+
+
+def begin(
+    policy: Policy,
+    settings: Settings,
+    prompts: Sequence[Prompt],
+    count: int,
+    key: Sequence[int | str],
+) -> list[Draft]:
+    return [Draft(policy, settings, p, (*key, p.id, n)) for p in prompts for n in range(count)]
+
+
+def grouped(prompts: Sequence[Prompt], count: int, drafts: Sequence[Draft]) -> list[Group]:
+    answers = (draft.answer() for draft in drafts)
+    return [Group(prompt, tuple(islice(answers, count))) for prompt in prompts]
+
+
+def advance(drafts: Sequence[Draft], logits: Tensor, settings: Settings) -> Tensor:
+    """Give each draft its next token, from logits [drafts, vocabulary]. Returns the tokens."""
+    scores = (logits.float() / settings.temperature).log_softmax(-1)
+    if scores[:, 0].isnan().any():
+        raise OfftargetError("the model's output is not finite: lower learning_rate")
+    draws = [draft.uniforms[len(draft.tokens)] for draft in drafts]
+    uniforms = torch.tensor(draws, dtype=torch.float64, device=logits.device)
+    drawn = draw(scores.exp(), uniforms, settings.top_p)
+    forced = drawn.new_tensor([draft.forced.get(len(draft.tokens), -1) for draft in drafts])
+    tokens = torch.where(forced < 0, drawn, forced)
+    chosen = scores.gather(1, tokens[:, None])[:, 0]
+    for draft, token, logprob in zip(drafts, tokens.tolist(), chosen.tolist(), strict=True):
+        draft.add(token, logprob)
+    return tokens
+
+
+def draw(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
+    """Invert each row's distribution [rows, vocabulary], cut to its nucleus, at a uniform [rows].
+
+    The sum runs in the vocabulary's order, so two similar policies that are given the same
+    uniforms mostly write the same tokens.
+    """
+    if top_p < 1:
+        ranked = probabilities.sort(-1, descending=True).values
+        last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[1] - 1)
+        probabilities = probabilities * (probabilities >= ranked.gather(1, last))
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)[:, 0]

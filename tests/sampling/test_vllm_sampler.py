@@ -1,0 +1,220 @@
+"""Against a real engine. Run them with `pytest -m vllm` where vLLM is installed."""
+
+import importlib.metadata
+import importlib.util
+
+import pytest
+import torch
+import transformers
+from helpers import SETTINGS, even_tokens, make_prompts, tokenizer, tokens
+
+from offtarget import OfftargetError, machine
+from offtarget.policy import Policy, Prompt, Removal, adapters, fusing
+from offtarget.policy.groups import answers_of, token_count
+from offtarget.policy.removal import Addition, check_rows
+from offtarget.sampling import TorchSampler, make_sampler
+from offtarget.sampling.vllm_engine import Engine, Spec
+from offtarget.training import train_grpo
+
+WIDTH = 128
+_SHAPE = {"hidden_size": WIDTH, "num_hidden_layers": 3, "intermediate_size": 128}
+_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 1024}
+QWEN3 = _SHAPE | {"model_type": "qwen3", "head_dim": 32, "initializer_range": 0.1}
+QWEN3_5 = _SHAPE | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 128,
+    "initializer_range": 0.05,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+PROMPTS = make_prompts(1, 5, 40, 300)
+
+
+def needs(*packages):
+    absent = [name for name in packages if not importlib.util.find_spec(name)]
+    skip = pytest.mark.skipif(bool(absent), reason=f"needs {' and '.join(absent)}")
+    return lambda test: pytest.mark.vllm(skip(test))
+
+
+def saved(folder, shape, **changes):
+    ids = {"eos_token_id": tokenizer().eos_token_id, "vocab_size": len(tokenizer())}
+    config = transformers.AutoConfig.for_model(**shape, **ids, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    own = {"model": folder, "sampler": "vllm", "max_prompt_tokens": 400, "max_answer_tokens": 40}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return SETTINGS.updated(own | {"device": device} | changes)
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    yield saved(tmp_path_factory.mktemp("qwen3"), QWEN3)
+    Engine.stop()
+
+
+def adapted(settings, only="", size=0.05):
+    policy = Policy.load(settings)
+    policy.add_adapter(settings, 0)
+    torch.manual_seed(1)
+    for name, parameter in adapters.trainable(policy.model).items():
+        if "lora_B" in name and any(f".{part}" in name for part in only.split(",")):
+            parameter.data.normal_(0, size)
+    return policy
+
+
+def removal(strength=1.0):
+    random = torch.randn(WIDTH, 2, generator=torch.manual_seed(2))
+    return Removal(1, torch.linalg.qr(random).Q, strength)
+
+
+def sampled_logprobs(groups):
+    return torch.tensor([value for answer in answers_of(groups) for value in answer.logprobs])
+
+
+def gap(policy, settings, edit, prompts=PROMPTS):
+    """The largest disagreement with the trainer, and the answers."""
+    groups = make_sampler(policy, settings).sample(prompts, 3, [1], edit)
+    check_rows(edit, token_count(groups), "the test")
+    with torch.no_grad():
+        scored = policy.logprobs(groups, settings.temperature, edit).cpu()
+    check_rows(edit, token_count(groups), "the test")
+    largest = float((sampled_logprobs(groups) - scored).abs().max())
+    print(f"largest gap {largest:.1e} over {len(scored)} tokens")
+    return largest, groups
+
+
+@needs("vllm")
+@pytest.mark.parametrize("edit", [None, removal(), Addition(1, torch.ones(WIDTH))], ids=type)
+@pytest.mark.parametrize("budget", [0, 6])
+def test_vllm_matches_the_trainer_before_and_after_a_refresh(settings, edit, budget):
+    policy, own = adapted(settings), settings.updated({"think_budget": budget})
+    before, first = gap(policy, own, edit)
+    for parameter in adapters.trainable(policy.model).values():
+        parameter.data *= 1.02
+    after, second = gap(policy, own, edit)
+    assert max(before, after) < 1e-4
+    assert first != second
+    assert any(not all(answer.loss_mask) for answer in answers_of(first)) == bool(budget)
+
+
+@needs("vllm")
+def test_both_samplers_write_the_same_answers_and_strength_zero_changes_nothing(settings):
+    policy = adapted(settings)
+    ours, plain = make_sampler(policy, settings), TorchSampler(policy, settings)
+    first, second = (answers_of(s.sample(PROMPTS, 2, [3], removal())) for s in (ours, plain))
+    assert [answer.tokens for answer in first] == [answer.tokens for answer in second]
+    assert ours.sample(PROMPTS, 2, [3], removal(0)) == ours.sample(PROMPTS, 2, [3])
+
+
+@needs("vllm")
+def test_the_prefix_cache_never_lends_an_edited_position_to_a_longer_prompt(settings):
+    # The first ends with a cache block, whatever its size.
+    prompts = [Prompt(str(length), tokens(300, 0)[:length]) for length in (256, 300)]
+    policy = adapted(settings)
+    for edit in (removal(), None, removal(2)):
+        assert gap(policy, settings, edit, prompts)[0] < 1e-4
+
+
+@needs("vllm")
+def test_a_mask_that_starts_one_position_late_is_caught_twice(settings, monkeypatch):
+    policy, edit = adapted(settings), removal()
+    sampler = make_sampler(policy, settings)
+    sampler.sample(PROMPTS, 1, [1], removal())
+    late = "offtarget.sampling.vllm_worker.first_edited"
+    monkeypatch.setattr(late, lambda draft: len(draft.prompt.tokens))
+    groups = sampler.sample(PROMPTS, 3, [1], edit)
+    with pytest.raises(OfftargetError, match="projected"):
+        check_rows(edit, token_count(groups), "the test")
+    scored = policy.logprobs(groups, settings.temperature, edit).detach().cpu()
+    print(f"largest gap {(largest := (sampled_logprobs(groups) - scored).abs().max()):.1e}")
+    assert largest > 1e-2
+
+
+@needs("vllm")
+def test_the_proof_names_an_adapter_or_a_removal_that_does_not_act(settings, monkeypatch):
+    policy, served = adapted(settings), fusing.served
+    sampler = make_sampler(policy, settings)
+    sampler.sample(PROMPTS, 1, [1], removal())
+    monkeypatch.setattr(Engine.current, "proven", set())
+    monkeypatch.setattr(
+        fusing, "served", lambda model: {k: v for k, v in served(model).items() if "k_p" not in k}
+    )
+    with pytest.raises(OfftargetError, match="does not apply a LoRA on k_proj"):
+        sampler.sample(PROMPTS, 1, [1])
+    Engine.current.proven.clear()
+    monkeypatch.setattr("offtarget.sampling.vllm_worker.remove", lambda stream, *_: stream)
+    with pytest.raises(OfftargetError, match="does not apply the removal"):
+        sampler.sample(PROMPTS, 1, [1])
+
+
+@needs("vllm")
+def test_grpo_refreshes_the_adapter_and_leaves_the_engines_base_weights_alone(settings, tmp_path):
+    def base_weights():
+        [model] = Engine.current._llm.collective_rpc(lambda worker: worker.get_model())
+        return torch.cat([parameter.flatten() for parameter in model.parameters()])
+
+    policy, own = adapted(settings), settings.updated({"steps": 200, "max_answer_tokens": 2})
+    own = own.updated({"answers_per_prompt": 2, "prompts_per_step": 1, "checkpoint_every": 200})
+    gap(policy, own, removal())
+    before = base_weights()
+    metrics = train_grpo(
+        policy, PROMPTS[:2], even_tokens, own, seed=1, folder=tmp_path, removal=removal()
+    )
+    assert max(row["logprob_gap"] for row in metrics) < 1e-4
+    assert metrics[-1]["kl"] > 1e-3
+    assert torch.equal(base_weights(), before)
+
+
+@needs("vllm")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"enforce_eager": False},
+        {"num_gpu_blocks_override": 8, "block_size": 64, "max_num_batched_tokens": 96}
+        | {"max_num_seqs": 12, "enable_chunked_prefill": True},
+    ],
+    ids=["compiled", "chunked and preempted"],
+)
+def test_the_removal_and_its_count_hold_however_the_engine_runs(settings, monkeypatch, changes):
+    options = Spec.options
+    monkeypatch.setattr(Spec, "options", lambda spec: options(spec) | changes)
+    Engine.stop()
+    try:
+        prompts = make_prompts(60, 61, 62, 63, 200)
+        assert gap(adapted(settings), settings, removal(), prompts)[0] < 1e-4
+        assert bool(Engine.current._hook._repeated) == ("block_size" in changes)
+    finally:
+        Engine.stop()
+
+
+@needs("vllm", "torchvision")
+@pytest.mark.parametrize("only", ["unembed_tokens", "in_proj_q,in_proj_k,in_proj_v"])
+def test_a_qwen3_5_adapter_moves_logprobs_as_in_peft(tmp_path, only):
+    settings = saved(tmp_path, QWEN3_5, dtype="bfloat16", lora_layout="tinker", think_budget=6)
+    policy = adapted(settings, only, size=0.5)
+    groups = make_sampler(policy, settings).sample(PROMPTS[1:], 3, [1], removal())
+    exact = settings.updated({"dtype": "float32"})
+    with torch.no_grad():
+        moved, unmoved = (
+            each.logprobs(groups, settings.temperature, removal()).cpu()
+            for each in (adapted(exact, only, size=0.5), Policy.load(exact))
+        )
+    error, effect = ((x - moved).abs().mean() for x in (sampled_logprobs(groups), unmoved))
+    print(f"mean gap {error:.3f} beside an effect of {effect:.3f}")
+    assert error < effect / 5
+
+
+@pytest.mark.parametrize(("found", "cause"), [("0.35.0", "vLLM 0.35.0 is not"), (None, "extra")])
+def test_an_absent_or_unsupported_vllm_is_refused_by_name(monkeypatch, found, cause):
+    def version(name):
+        if found:
+            return found
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    with pytest.raises(OfftargetError, match=cause):
+        machine.check_vllm()
