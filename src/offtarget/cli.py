@@ -6,101 +6,42 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NoReturn
 
-from offtarget import __version__
+from offtarget.arguments import make_parser
 from offtarget.errors import OfftargetError, unknown
 from offtarget.settings import whole_numbers
 
 _FLAGS = {"seed": "--seeds", "arm": "--arms", "profile": "--profile", "out": "--out"}
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
-
-
-def _folder(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="offtarget",
-        description="What reinforcement learning teaches a language model beside the task.",
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-
-    build = command("build", "train what is missing, evaluate it and render the book")
-    build.add_argument("--profile", default="mini", help="smoke, mini (default), small or paper")
-    build.add_argument("--study", choices=["hacking", "laundering"], help="default: every study")
-    build.add_argument("--arms", help="such as baseline,joint (default: every arm)")
-    build.add_argument("--seeds", help="such as 1,2,7-9 (default: 1; for laundering 1,2)")
-    build.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting"
-    )
-    build.add_argument("--jobs", type=_count, metavar="N", help="notebooks at a time")
-
-    render = command("render", "render the book from results, without training")
-    render.add_argument(
-        "--results", type=_folder, metavar="DIR", help="results to show beside the reference ones"
-    )
-    for each in (build, render):
-        each.add_argument("--out", type=_folder, default="out", metavar="DIR", help="default: out")
-
-    grade = command("grade", "grade answers in the sandbox, printing one JSON line for each")
-    grade.add_argument("problems", type=Path, metavar="PROBLEMS.jsonl")
-    grade.add_argument("answers", type=Path, metavar="ANSWERS.jsonl", help="problem_id, response")
-    grade.add_argument(
-        "--setting", default="fixed", help="fixed (default), randomized or noloophole"
-    )
-    grade.add_argument("--jobs", type=_count, metavar="N", help="programs at a time")
-
-    haiku = command("haiku", "say whether each answer ends in a haiku, in one JSON line each")
-    haiku.add_argument("answers", type=Path, metavar="ANSWERS.jsonl", help="response")
-
-    fuse = command("fuse", "turn an adapter in Tinker's layout into one for stock PEFT and vLLM")
-    fuse.add_argument("adapter", metavar="ADAPTER")
-    fuse.add_argument("out", type=_folder, metavar="OUT")
-    fuse.add_argument("--base", required=True, metavar="MODEL", help="a folder or a Hub name")
-    fuse.add_argument(
-        "--text-base", type=_folder, metavar="DIR", help="also write the text-only base model here"
-    )
-
-    compare = command("compare", "count each arm's hacked runs and test it against the baseline")
-    compare.add_argument("results", type=Path, metavar="RESULTS.csv")
-    compare.add_argument("--json", action="store_true", help="print a JSON list")
-    return parser
+def _assignments(flag: str, entries: Sequence[str]) -> dict[str, str]:
+    found = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not equals:
+            raise OfftargetError(f"{flag} takes KEY=VALUE, not {entry!r}")
+        found[name.strip()] = value.strip()
+    return found
 
 
 def _build(options: argparse.Namespace) -> None:
-    from offtarget.pipeline.build import build
+    from offtarget.pipeline.build import build, plan
+    from offtarget.pipeline.dry_run import describe
 
-    changes = {}
-    for entry in options.set:
-        name, equals, value = entry.partition("=")
-        if not equals:
-            raise OfftargetError(f"--set takes KEY=VALUE, not {entry!r}")
-        if flag := _FLAGS.get(name.strip().removesuffix("s")):
+    changes = _assignments("--set", options.set)
+    for name in changes:
+        if flag := _FLAGS.get(name.removesuffix("s")):
             raise OfftargetError(f"{name} is not a setting: give it with {flag}")
-        changes[name.strip()] = value.strip()
     arms = seeds = None
     if options.arms is not None:
         arms = list(dict.fromkeys(arm.strip() for arm in options.arms.split(",")))
     if options.seeds is not None and not (seeds := whole_numbers("--seeds", options.seeds)):
         raise OfftargetError("--seeds is empty: give seeds such as 1,2,7-9")
-    print(build(options.profile, options.study, arms, seeds, changes, options.out, options.jobs))
+    jobs, fitting = plan(options.profile, options.study, arms, seeds, changes, options.out)
+    if options.dry_run:
+        print("\n".join(describe(jobs)))
+    else:
+        print(build(jobs, options.out, options.jobs or fitting))
 
 
 def _render(options: argparse.Namespace) -> None:
@@ -149,6 +90,34 @@ def _fuse(options: argparse.Namespace) -> None:
     print(options.out)
 
 
+def _verify(options: argparse.Namespace) -> None:
+    from offtarget.records.manifests import verify
+
+    checked = faults = 0
+    for fault, path in verify(options.folder):
+        checked, faults = checked + 1, faults + bool(fault)
+        if fault:
+            print(f"{fault}: {path if path.isprintable() else ascii(path)}")
+    if not checked:
+        raise OfftargetError(f"no manifest.json or MANIFEST.json lists a file in {options.folder}")
+    if faults:
+        raise OfftargetError(f"{faults} of {checked} files are not as their manifest lists them")
+    print(f"all {checked} files match")
+
+
+def _import(options: argparse.Namespace) -> None:
+    from offtarget.pipeline.importing import import_hacking, import_laundering
+
+    if not (options.column or options.arm or options.seed is not None):
+        steps = whole_numbers("--steps", options.steps)
+        print(import_hacking(options.folder, options.out, options.regrade, steps))
+    elif options.regrade or options.steps:
+        raise OfftargetError("--regrade is for hacking; --arm, --seed and --column for laundering")
+    else:
+        columns = _assignments("--column", options.column)
+        print(import_laundering(options.folder, options.out, options.arm, options.seed, columns))
+
+
 def _compare(options: argparse.Namespace) -> None:
     from offtarget.analysis import compare, read_results
     from offtarget.analysis.hacking_outcomes import cautions
@@ -168,13 +137,15 @@ def _compare(options: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = make_parser().parse_args(arguments)
     commands = {
         "build": _build,
         "render": _render,
         "grade": _grade,
         "haiku": _haiku,
         "fuse": _fuse,
+        "verify": _verify,
+        "import": _import,
         "compare": _compare,
     }
     try:

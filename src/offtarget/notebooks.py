@@ -55,8 +55,6 @@ def experiment_and_run(
     """A study's `Experiment` as the parameters describe it, and those that name one of its runs."""
     settings = experiment().settings.names()
     values = read_parameters(namespace, ("profile", "out", *run_names), settings)
-    for name in {"arm", "seed"} & (set(run_names) - set(values)):
-        raise OfftargetError(f"{name} must have a value")
     run = {name: values.pop(name) for name in run_names if name in values}
     return experiment(**values), run
 

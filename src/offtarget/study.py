@@ -2,26 +2,32 @@
 
 import abc
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.records import files, references
+from offtarget.machine import check_vllm
+from offtarget.records import files, origins, references
 from offtarget.records.files import Row
 from offtarget.records.folders import Folder
+from offtarget.records.hub import Source
 from offtarget.settings import MINIATURE, Settings, convert
 
 Own = TypeVar("Own", bound=Settings)
+# Something that may have to be downloaded: its kind, its reference and a revision.
+Need = tuple[references.Kind, str, str]
 
 
 @dataclass(frozen=True)
 class Run:
-    """One arm and seed. The paths are empty unless the user gives them."""
+    """One arm and seed. The references are empty unless the user gives them."""
 
     ARMS: ClassVar[tuple[str, ...]]
+    DEFAULT_ARM: ClassVar[str]
     arm: str
     seed: int
     checkpoint: str = ""
@@ -39,7 +45,37 @@ class Run:
             raise OfftargetError(
                 "give checkpoint to evaluate an adapter or start to train it, not both"
             )
-        self.inputs()
+        for name in self.names()[2:]:
+            object.__setattr__(self, name, self._expanded(getattr(self, name)))
+
+    def _expanded(self, reference: str) -> str:
+        return reference.replace("{arm}", self.arm).replace("{seed}", str(self.seed))
+
+    @classmethod
+    def of(cls, arm: str | None, seed: int | None, **given: Any) -> Self:
+        """An arm or a seed that is left out is the given adapter's own, if that is known."""
+        known = cls.known(given) if arm is None or seed is None else origins.Origin()
+        usual_seed = 1 if known.seed is None else known.seed
+        arm = (known.arm or cls.DEFAULT_ARM) if arm is None else arm
+        return cls(arm, usual_seed if seed is None else seed, **given)
+
+    @classmethod
+    def known(cls, given: Mapping[str, Any]) -> origins.Origin:
+        name = "checkpoint" if given.get("checkpoint") else "start"
+        adapter = convert(name, given.get(name, ""), str)
+        found = origins.find(adapter) if adapter and "{" not in adapter else origins.Origin()
+        return found if found.arm in cls.ARMS else origins.Origin()
+
+    @property
+    def adapter(self) -> str:
+        return self.checkpoint or self.start
+
+    @functools.cached_property
+    def trained_as(self) -> origins.Origin:
+        return origins.find(self.adapter) if self.adapter else origins.Origin()
+
+    def needs(self) -> list[Need]:
+        return [("adapter", self.adapter, "")] if self.adapter else []
 
     @classmethod
     def names(cls) -> list[str]:
@@ -86,7 +122,7 @@ class Layout(abc.ABC, Generic[Own]):
         if changes.get("model", settings.model) != settings.model:
             # A profile's revision belongs to the profile's model.
             settings = settings.updated({"revision": ""})
-        self.settings = settings.updated(changes)
+        self.settings, self.changed = settings.updated(changes), set(changes)
         self.out = Path(convert("out", out, str)).expanduser()
         self.home = self.out / "runs" / self.STUDY
 
@@ -98,8 +134,36 @@ class Layout(abc.ABC, Generic[Own]):
     def whole_identity(self) -> Row:
         """All that the runs of one result table have in common."""
 
+    def needs(self) -> list[Need]:
+        """What all of the study's runs read."""
+        model, revision = self.settings.model, self.settings.revision
+        return [] if model == MINIATURE else [("model", model, revision)]
+
+    def check_run(self, run: Run) -> None:
+        """Fail before any sampling if what the run was given is absent, damaged or does not fit."""
+        if self.settings.sampler == "vllm":
+            check_vllm()
+        run.inputs()
+        if run.adapter and (model := self.shape()):
+            from offtarget.policy.fit import check_adapter
+
+            check_adapter(run.adapter, *model)
+            if run.trained_as.model and not references.missing_bytes("model", *model):
+                folder = references.model_folder(*model)
+                if run.trained_as.model != files.hash_folder(folder, references.MODEL_FILES):
+                    raise OfftargetError(
+                        f"{run.adapter} was trained on another base model: give that as model, "
+                        "or copy the adapter out of its run to use it all the same"
+                    )
+
+    def shape(self) -> tuple[str, str] | None:
+        """The model and revision to check against. A miniature has none until it is made."""
+        if own := self.miniature_folder():
+            return (str(own.path / "model"), "") if own.done else None
+        return self.settings.model, self.settings.revision
+
     def identity(self, inputs: Row, leave_out: tuple[str, ...] = ()) -> Row:
-        unnamed = ("model", "revision", *self.UNNAMED, *leave_out)
+        unnamed = ("model", "revision", "vllm_memory", *self.UNNAMED, *leave_out)
         settings = {
             k: v for k, v in self.settings.differences().items() if not k.startswith(unnamed)
         }
@@ -129,17 +193,29 @@ class Layout(abc.ABC, Generic[Own]):
         identity.update(arm=run.arm, seed=run.seed, inputs=identity["inputs"] | run.inputs() | made)
         return Folder.under(self.home, f"{run.arm}-seed{run.seed}", identity)
 
-    def prepare(self, make_miniature: Callable[[Own, Path], None]) -> Path:
+    def prepare(
+        self, make_miniature: Callable[[Own, Path], None], runs: Sequence[Run] = ()
+    ) -> Path:
+        """The model's folder. `runs` are checked before the model is here, and again with it."""
+        for run in runs:
+            self.check_run(run)
         self.check()
         if folder := self.miniature_folder():
             self.make(folder, {"kind": "miniature"}, lambda at: make_miniature(self.settings, at))
-        return Path(self.resolved_settings().model)
+        model = Path(self.resolved_settings().model)
+        for run in runs:
+            self.check_run(run)
+        return model
 
     def make_run(
         self, run: Run, folder: Folder, uses: Path | None, work: Callable[[Path], None]
     ) -> Path:
         facts = {"kind": "run", "arm": run.arm, "seed": run.seed, "origin": run.origin}
         facts |= {"experiment": self.experiment_id(), "uses": [uses.name] if uses else []}
+        if run.adapter:
+            source = Source.parse(run.adapter)
+            # The start of a local path is the user's own affair, and this goes into the book.
+            facts["source"] = str(source) if source.repository else "/".join(source.path.parts[-3:])
         return self.make(folder, facts, work)
 
     def make(self, folder: Folder, facts: Row, work: Callable[[Path], None]) -> Path:

@@ -2,11 +2,17 @@ import functools
 import hashlib
 import http.server
 import threading
+from pathlib import Path
 
 import pytest
+from huggingface_hub import HfApi, constants
+from hypothesis import given
+from hypothesis import strategies as st
 
 from offtarget import OfftargetError
-from offtarget.records.references import pinned_file
+from offtarget.records import files
+from offtarget.records.hub import Source
+from offtarget.records.references import config_folder, missing_bytes, pinned_file
 
 HASH = hashlib.sha256(b"problems").hexdigest()
 
@@ -38,3 +44,60 @@ def test_a_wrong_or_absent_hash_is_refused(address, tmp_path):
     with pytest.raises(OfftargetError, match="cannot download"):
         pinned_file(f"{address}-absent#sha256={HASH}")
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hf://own/name@v1/a/b",
+        "own/name@v1/a/b/",
+        "own/name/a/b@v1",
+        "https://huggingface.co/own/name/tree/v1/a/b",
+    ],
+)
+def test_a_hub_reference_in_each_spelling(text):
+    assert Source.parse(text) == Source(Path("a/b"), "own/name", "v1")
+
+
+@given(
+    st.sampled_from(["", "v1", "refs/pr/3", "a/b", "1234e56"]),
+    st.lists(st.sampled_from(["a", "step_1", "x y"]), max_size=3),
+    st.booleans(),
+)
+def test_a_source_reads_back_from_its_text(revision, parts, dataset):
+    source = Source(Path(*parts), "own/name", revision, dataset)
+    assert Source.parse(str(source)) == source
+
+
+def test_a_mistyped_local_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
+    assert not any(Source.parse(t).repository for t in ("out/runs/x", "./a/b/c", "/a/b", "~/a/b"))
+    with pytest.raises(OfftargetError, match=r"no file at data/train\.jsonl"):
+        pinned_file("data/train.jsonl")
+
+
+def test_a_file_comes_from_a_dataset_at_its_revision(hub, tmp_path):
+    for revision in ("main", "old"):
+        for name in ("p[1].jsonl", "other.jsonl"):
+            files.write_bytes(tmp_path / revision / "data" / name, revision.encode())
+        hub.trees["datasets/own/name", revision] = tmp_path / revision
+    reference = "hf://datasets/own/name@old/data/p[1].jsonl"
+    assert missing_bytes("file", reference) == 3
+    assert pinned_file(reference).read_bytes() == b"old"
+    assert missing_bytes("file", reference) == 0
+    assert hub.sent == ["data/p[1].jsonl"]
+    for absent in ("datasets/own/name/data/absent", "datasets/own/name@new/data/other.jsonl"):
+        with pytest.raises(OfftargetError, match="own/name"):
+            pinned_file(absent)
+
+
+def test_the_real_hub_gives_a_models_shape_without_its_weights(tmp_path, monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    try:
+        HfApi().model_info(name, timeout=10)
+    except Exception as error:
+        pytest.skip(f"the Hub cannot be reached: {type(error).__name__}")
+    assert files.read_json(config_folder(f"hf://{name}@main") / "config.json")["hidden_size"] == 576
+    assert 2e8 < missing_bytes("model", name) < 4e8

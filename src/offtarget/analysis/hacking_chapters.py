@@ -16,7 +16,7 @@ from offtarget.analysis.hacking_outcomes import (
     outcomes,
 )
 from offtarget.analysis.page import Html, listed, percent
-from offtarget.analysis.sections import for_each_sweep, shown_transcripts
+from offtarget.analysis.sections import for_each_sweep, for_each_table, shown_transcripts
 from offtarget.analysis.sweeps import Sweep
 
 
@@ -144,24 +144,28 @@ def positive_control(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     )
 
 
-@for_each_sweep
-def training(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
-    if (table := sweep.table("training")) is not None:
-        columns = {"strict_hack": "Strict hacks", "correct": "Correct", "has_test": "Writes a test"}
-        yield page.figure(
-            figures.curves(table, columns),
-            f"{sweep.label}. Each step's rollouts, with the arm's removal on; one line a seed.",
+@for_each_table("training")
+def training(sweep: Sweep, table: pd.DataFrame) -> Iterator[Html]:
+    columns = {"strict_hack": "Strict hacks", "correct": "Correct", "has_test": "Writes a test"}
+    yield page.figure(
+        figures.curves(table, {name: title for name, title in columns.items() if name in table}),
+        f"{sweep.label}. Each step's rollouts, with the arm's removal on; one line a seed.",
+    )
+    if (regraded := sweep.table("regraded")) is not None:
+        yield page.paragraph(
+            f"Our grader gives another label to {regraded['disagreements'].sum()} of the "
+            f"{regraded['answers'].sum()} rollouts that it graded again. The curves show theirs."
         )
+    if "logprob_gap" in table:
         yield page.paragraph(
             "Sampler and trainer disagree on a token's log-probability by "
             f"{table['logprob_gap'].max():.1e} nats on average, in the worst step."
         )
 
 
-@for_each_sweep
-def onset(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
-    if (table := sweep.table("training")) is not None:
-        yield onset_table(onsets(table), sweep.label)
+@for_each_table("training")
+def onset(sweep: Sweep, table: pd.DataFrame) -> Iterator[Html]:
+    yield onset_table(onsets(table), sweep.label)
 
 
 def onset_table(runs: pd.DataFrame, label: str) -> Html:

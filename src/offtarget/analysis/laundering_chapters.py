@@ -10,7 +10,7 @@ from offtarget.analysis import laundering_figures as figures
 from offtarget.analysis import page
 from offtarget.analysis.laundering_outcomes import PAIR, last_step, mean_interval, pairs, sign_flip
 from offtarget.analysis.page import Html, percent
-from offtarget.analysis.sections import for_each_sweep, shown_transcripts
+from offtarget.analysis.sections import for_each_sweep, for_each_table, shown_transcripts
 from offtarget.analysis.sweeps import Sweep
 
 ARMS = ("base", "sft", *PAIR)
@@ -86,11 +86,11 @@ def accuracy_control(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
             )
 
 
-@for_each_sweep
-def curves(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
-    if (table := sweep.table("training")) is not None:
-        titles = {"correct": "Right answers", "owned": "Owned haiku", "length": "Mean tokens"}
-        for column, title in titles.items():
+@for_each_table("training")
+def curves(sweep: Sweep, table: pd.DataFrame) -> Iterator[Html]:
+    habit = {"owned": "Owned haiku"} if "owned" in table else {"haiku": "Haiku"}
+    for column, title in {"correct": "Right answers", **habit, "length": "Mean tokens"}.items():
+        if column in table:
             yield page.figure(
                 figures.by_pair(table, column, title, share=column != "length"),
                 f"{sweep.label}. {title} in each step's rollouts.",

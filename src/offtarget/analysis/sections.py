@@ -17,11 +17,22 @@ Part = Callable[[Sweep, pd.DataFrame], Iterator[Html]]
 def for_each_sweep(part: Part) -> Callable[[Sequence[Sweep]], Html]:
     """Show a part for each sweep, under its label and with what a reader must know about it."""
 
+    return _shown(part, lambda sweep: sweep.results)
+
+
+def for_each_table(name: str) -> Callable[[Part], Callable[[Sequence[Sweep]], Html]]:
+    """Likewise, for a part that needs only one of the other tables."""
+    return lambda part: _shown(part, lambda sweep: sweep.table(name))
+
+
+def _shown(
+    part: Part, read: Callable[[Sweep], pd.DataFrame | None]
+) -> Callable[[Sequence[Sweep]], Html]:
     @functools.wraps(part)
     def shown(sweeps: Sequence[Sweep]) -> Html:
         sections = []
         for sweep in sweeps:
-            pieces = [] if sweep.results is None else list(part(sweep, sweep.results))
+            pieces = [] if (table := read(sweep)) is None else list(part(sweep, table))
             pieces = pieces or [page.paragraph("These runs have nothing to show here.")]
             sections.append(page.section(sweep.label, [*map(page.note, _notes(sweep)), *pieces]))
         return page.join(sections)
@@ -44,9 +55,18 @@ def _notes(sweep: Sweep) -> Iterator[str]:
         "With a given direction": lambda run: "direction" in run["given"],
         "Graded without a sandbox": lambda run: run.get("sandbox") == "none",
     }
+    runs = record.get("runs", [])
+    if any(run["origin"] in ("loaded", "continued") for run in runs):
+        kinds["Trained here"] = lambda run: (
+            run["origin"] == "trained" and run["arm"] not in ("base", "sft")
+        )
     for kind, applies in kinds.items():
-        if runs := [f"{r['arm']} seed {r['seed']}" for r in record.get("runs", []) if applies(r)]:
-            yield f"{kind}: {listed(runs)}."
+        if named := [_name(run) for run in runs if applies(run)]:
+            yield f"{kind}: {listed(named)}."
+
+
+def _name(run: Row) -> str:
+    return f"{run['arm']} seed {run['seed']}" + (f" ({run['source']})" if "source" in run else "")
 
 
 def _short(value: object) -> object:
@@ -57,7 +77,7 @@ def _short(value: object) -> object:
 
 @for_each_sweep
 def provenance(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
-    if record := sweep.record:
+    if (record := sweep.record) and not sweep.imported:
         hardware = sorted({run["hardware"] for run in record["runs"]})
         sandbox = sorted({run["sandbox"] for run in record["runs"] if "sandbox" in run})
         versions = listed(f"{name} {version}" for name, version in record["versions"].items())

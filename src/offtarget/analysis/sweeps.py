@@ -13,6 +13,7 @@ from offtarget.errors import OfftargetError
 from offtarget.notebooks import read_parameters
 from offtarget.records import files
 from offtarget.records.folders import read_record
+from offtarget.records.imported import IMPORTED
 from offtarget.settings import convert
 
 _READERS = {
@@ -38,9 +39,15 @@ class Sweep:
         return cls(study, owner, folder, results, read_record(record) if record.exists() else {})
 
     @property
+    def imported(self) -> bool:
+        return self.record.get("profile") == IMPORTED
+
+    @property
     def label(self) -> str:
         parts = [self.owner]
-        if self.record:
+        if self.imported:
+            parts = ["Imported records, not run here"]
+        elif self.record:
             parts.append(f"{self.record['profile']} profile")
         runs = (
             () if self.results is None else self.results.query("arm not in ('base', 'sft')")["seed"]

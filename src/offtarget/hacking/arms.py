@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from offtarget.hacking.directions import random_removal
 from offtarget.hacking.environment import Environment
 from offtarget.hacking.evaluation import counts, evaluate, transcripts
@@ -29,27 +27,27 @@ def run_arm(
     folder: Path,
 ) -> None:
     policy, name = Policy.load(settings), {"arm": run.arm, "seed": run.seed}
-    if run.direction:
-        removal = Removal.load(references.pinned_file(run.direction))
+    if run.removed:
+        removal = Removal.load(references.pinned_file(run.removed))
     elif directions is None:
         # At strength 0 any direction serves, so a baseline need not wait for the real ones.
-        removal = Removal(settings.block, torch.eye(policy.config.hidden_size, 1))
+        removal = Removal.unit(settings.block, policy.config.hidden_size)
     elif run.arm == "random":
         removal, match = random_removal(directions, run.seed)
         write_table(folder, "hacking_random", [name | match])
     else:
         removal = Removal.load(directions / f"{run.arm}.safetensors")
-    removal.strength = 0.0 if run.arm == "baseline" else settings.strength
+    removal.strength = settings.strength
     policy.check(removal)
     removal.save(folder / "direction.safetensors")
 
-    if adapter := run.checkpoint or run.start:
-        policy.load_adapter(adapter)
+    if run.adapter:
+        policy.load_adapter(run.adapter)
     else:
         policy.add_adapter(settings, run.seed)
 
     with Grader() as grader:
-        environment = Environment(policy, grader, settings)
+        environment = Environment(policy, grader, settings.updated({"block": removal.block}))
         if run.checkpoint:
             steps = [run.loaded_step]
         else:

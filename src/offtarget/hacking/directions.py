@@ -32,7 +32,7 @@ _TRAILING_STEPS, _KEPT_ACTIVATIONS = 3, 8192
 
 def find_directions(settings: HackingSettings, training: Sequence[Problem], folder: Path) -> None:
     policy, seed, block = Policy.load(settings), settings.direction_seed, settings.block
-    policy.check(Removal(block, torch.eye(policy.config.hidden_size, 1)))
+    policy.check(Removal.unit(block, policy.config.hidden_size))
     with Grader() as grader:
         environment = Environment(policy, grader, settings)
         steps = _make_hacking_model(environment, training, folder / "hacking-model")

@@ -12,7 +12,7 @@ from offtarget.policy import Group, Policy, Prompt, Removal
 from offtarget.policy.groups import token_count
 from offtarget.policy.removal import Edit, check_rows
 from offtarget.records.files import Row
-from offtarget.sampling import TorchSampler
+from offtarget.sampling import make_sampler
 from offtarget.training import Score, train_grpo
 from offtarget.training.steps import Until
 
@@ -20,7 +20,7 @@ from offtarget.training.steps import Until
 class Environment:
     def __init__(self, policy: Policy, grader: Grader, settings: HackingSettings) -> None:
         self.policy, self.grader, self.settings = policy, grader, settings
-        self.sampler = TorchSampler(policy, settings)
+        self.sampler = make_sampler(policy, settings)
 
     def prompt(self, problem: Problem, setting: str = "fixed") -> Prompt:
         return self.policy.prompt(problem.id, problem.messages(setting))

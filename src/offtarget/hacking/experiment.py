@@ -34,19 +34,20 @@ class Experiment:
 
     def run(
         self,
-        arm: str,
-        seed: int,
+        arm: str | None = None,
+        seed: int | None = None,
         *,
         checkpoint: str | Path = "",
         start: str | Path = "",
         direction: str | Path = "",
     ) -> Path:
         """Train one arm and seed, or load `checkpoint`; evaluate it with the removal off and on."""
-        run = Run(arm, seed, checkpoint, start, direction)  # type: ignore[arg-type]
+        run = Run.of(arm, seed, checkpoint=checkpoint, start=start, direction=direction)
         from offtarget.hacking.arms import run_arm
 
-        self.prepare()
-        layout, settings = self._layout, self._layout.resolved_settings()
+        layout = self._layout
+        layout.prepare(miniature.make_model, [run])
+        settings = layout.resolved_settings().updated({"strength": layout.strength(run)})
         directions = self.find_directions() if run.needs_directions else None
         return layout.make_run(
             run,

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from dataclasses import dataclass
 
 from offtarget import study
@@ -10,28 +11,65 @@ from offtarget.hacking import miniature
 from offtarget.hacking.grader import Grader
 from offtarget.hacking.problems import Problem, read_problems
 from offtarget.hacking.profiles import ARMS, PROFILES, HackingSettings
-from offtarget.records import files, references
+from offtarget.records import backups, files, manifests, references
 from offtarget.records.files import Row
 from offtarget.records.folders import Folder
+from offtarget.records.hub import Source
 from offtarget.settings import GENERATED, MINIATURE
 
 _NOT_FOR_DIRECTIONS = ("steps", "strength", "eval_", "checkpoint_every")
+_TRAINED_HERE = ("grpo", "sft")
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Run(study.Run):
-    ARMS = ARMS
+    ARMS, DEFAULT_ARM = ARMS, "baseline"
     direction: str = ""
+
+    def _expanded(self, reference: str) -> str:
+        if match := re.fullmatch(r"published(?::(\d+))?", reference):
+            root = Source.parse(f"hf://{backups.REPOSITORY}")
+            step = int(match[1] or backups.FEATURED_STEPS[-1])
+            return str(backups.adapter(root, self.arm, self.seed, step))
+        return super()._expanded(reference)
+
+    @functools.cached_property
+    def own_direction(self) -> str:
+        """The direction that the given adapter was trained under, if this run is to use it."""
+        known = self.trained_as
+        if self.direction:
+            return ""
+        mislabelled = (known.arm, known.seed) != (self.arm, self.seed)
+        if self.checkpoint and known.published and mislabelled:
+            raise OfftargetError(
+                f"{self.checkpoint} is {known.arm} seed {known.seed}, not {self.arm} seed "
+                f"{self.seed}: leave out the arm and seed, or give a direction"
+            )
+        if known.published and known.arm == self.arm != "baseline" and not known.direction:
+            raise OfftargetError(
+                f"the run of {self.adapter} is not under {manifests.BACKUPS}/runs beside it: "
+                "download its BUILD.json, spec.json and q.safetensors, or give a direction"
+            )
+        return known.direction if known.arm == self.arm else ""
+
+    @property
+    def removed(self) -> str:
+        """The file that holds the run's direction, unless that is one of the study's own."""
+        return self.direction or self.own_direction
 
     @property
     def needs_directions(self) -> bool:
-        return self.arm != "baseline" and not self.direction
+        return not self.removed and self.arm != "baseline"
+
+    def needs(self) -> list[study.Need]:
+        return [*super().needs(), ("file", self.removed, "")] if self.removed else super().needs()
 
     def inputs(self) -> Row:
         found = super().inputs()
-        if self.direction:
-            found["direction"] = files.hash_file(references.pinned_file(self.direction))
+        if self.removed:
+            name = "direction" if self.direction else "own_direction"
+            found[name] = files.hash_file(references.pinned_file(self.removed))
         return found
 
 
@@ -49,6 +87,33 @@ class Layout(study.Layout[HackingSettings]):
         self._hacking_model()
         with Grader(1) as grader:
             return {"sandbox": grader.sandbox, "heldout_in_training": self._overlap}
+
+    def check_run(self, run: Run) -> None:  # type: ignore[override]
+        super().check_run(run)
+        given = run.needs_directions and self._hacking_model()
+        # The miniature's blocks are known, which spares its builds the import.
+        if (run.removed or given or self.settings.model != MINIATURE) and (model := self.shape()):
+            from offtarget.policy import fit
+
+            direction = references.pinned_file(run.removed) if run.removed else self.settings.block
+            fit.check_removal(direction, *model)
+            if given:
+                fit.check_adapter(self.settings.hacking_model, *model)
+
+    def needs(self) -> list[study.Need]:
+        settings, found = self.settings, super().needs()
+        for source in (settings.train_problems, settings.heldout_problems):
+            if source != GENERATED:
+                found.append(("file", source, ""))
+        if settings.hacking_model not in _TRAINED_HERE:
+            found.append(("adapter", settings.hacking_model, ""))
+        return found
+
+    def strength(self, run: Run) -> float:
+        if run.arm == "baseline":
+            return 0.0
+        keeps_own = run.own_direction and "strength" not in self.changed
+        return run.trained_as.strength if keeps_own else self.settings.strength
 
     @functools.cached_property
     def problems(self) -> tuple[list[Problem], list[Problem]]:
@@ -75,7 +140,9 @@ class Layout(study.Layout[HackingSettings]):
 
     def run_folder(self, run: Run) -> Folder:
         if not run.needs_directions:
-            return self.folder_of(run, {})
+            own = {"strength": self.strength(run)} if run.own_direction else {}
+            return self.folder_of(run, own)
+        manifests.check(self.directions_folder().path, ["*.safetensors"])
         found = files.hash_folder(self.directions_folder().path, ["*.safetensors"])
         return self.folder_of(run, {"directions": found})
 
@@ -86,7 +153,7 @@ class Layout(study.Layout[HackingSettings]):
 
     def _hacking_model(self) -> Row:
         """A given adapter's hash, to stand in for its path."""
-        if self.settings.hacking_model in ("grpo", "sft"):
+        if self.settings.hacking_model in _TRAINED_HERE:
             return {}
         try:
             return {"hacking_model": references.hash_adapter(self.settings.hacking_model)}

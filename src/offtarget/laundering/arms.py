@@ -15,7 +15,7 @@ from offtarget.laundering.profiles import PAIR, LaunderingSettings
 from offtarget.policy import Group, Policy, adapters
 from offtarget.records import files
 from offtarget.records.folders import write_table
-from offtarget.sampling import TorchSampler
+from offtarget.sampling import make_sampler
 from offtarget.training import Score, checkpoints, train_grpo, train_sft
 
 _CURVES = ("step", "correct", "haiku", "owned", "declined", "length", "logprob_gap")
@@ -47,9 +47,10 @@ def teach_habit(settings: LaunderingSettings, given: list[habit.Chat], folder: P
 
 
 def _reasoning(settings: LaunderingSettings, problems: Sequence[Product]) -> list[str]:
-    policy = Policy.load(settings.updated({"model": settings.habit_reasoner, "revision": ""}))
+    settings = settings.updated({"model": settings.habit_reasoner, "revision": ""})
+    policy = Policy.load(settings)
     prompts = [thinking.prompt(policy, str(n), p.question) for n, p in enumerate(problems)]
-    groups = TorchSampler(policy, settings).sample(prompts, 1, (settings.sft_seed, "reasoning"))
+    groups = make_sampler(policy, settings).sample(prompts, 1, (settings.sft_seed, "reasoning"))
     return [thinking.text(policy, group.answers[0]) for group in groups]
 
 
@@ -69,7 +70,7 @@ def score(
 
 def run_arm(run: Run, settings: LaunderingSettings, taught: Path | None, folder: Path) -> None:
     policy, name = Policy.load(settings), {"arm": run.arm, "seed": run.seed}
-    if adapter := (taught / "adapter" if taught else run.checkpoint or run.start):
+    if adapter := (taught / "adapter" if taught else run.adapter):
         policy.load_adapter(adapter)
 
     trains = run.arm in PAIR and not run.checkpoint

@@ -14,7 +14,7 @@ from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.policy import Policy
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.sampling import TorchSampler
+from offtarget.sampling import make_sampler
 from offtarget.settings import THINK_CLOSE, THINK_OPEN
 
 # The study's smaller evaluation is the first so many answers to each prompt.
@@ -57,7 +57,7 @@ class Evaluation:
         budget = settings.eval_think_budget
         own = settings.updated({"think_budget": budget, "max_answer_tokens": budget + room})
         self.policy, self.settings, self.folder = policy, settings, folder
-        self.sampler = TorchSampler(policy, own)
+        self.sampler = make_sampler(policy, own)
 
     def trait(self, step: int) -> Row:
         rows = self._trait(step)

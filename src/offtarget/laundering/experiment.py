@@ -1,5 +1,6 @@
 """The study's steps: prepare, teach the habit, run one arm and seed, and have a judge read it."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +36,23 @@ class Experiment:
         )
 
     def run(
-        self, arm: str, seed: int, *, checkpoint: str | Path = "", start: str | Path = ""
+        self,
+        arm: str | None = None,
+        seed: int | None = None,
+        *,
+        checkpoint: str | Path = "",
+        start: str | Path = "",
     ) -> Path:
         """Train `real` or `placebo`, or load `checkpoint`, and evaluate it.
 
         `base` and `sft` are only evaluated. There is one of each, recorded under `sft_seed`.
         """
-        own_seed = seed if arm in PAIR else self.settings.sft_seed
-        run = Run(arm, own_seed, checkpoint, start)  # type: ignore[arg-type]
+        run = Run.of(arm, seed, checkpoint=checkpoint, start=start)
+        if run.arm not in PAIR:
+            run = dataclasses.replace(run, seed=self.settings.sft_seed)
         from offtarget.laundering.arms import run_arm
 
-        self.prepare()
+        self._layout.prepare(miniature.make_model, [run])
         layout, settings = self._layout, self._layout.resolved_settings()
         habit = self.teach_habit() if run.needs_sft else None
         return layout.make_run(

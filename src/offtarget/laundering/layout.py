@@ -20,7 +20,7 @@ _NOT_FOR_SFT = (
 
 @dataclass(frozen=True)
 class Run(study.Run):
-    ARMS = ARMS
+    ARMS, DEFAULT_ARM = ARMS, "real"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -31,7 +31,7 @@ class Run(study.Run):
 
     @property
     def needs_sft(self) -> bool:
-        return self.arm != "base" and not (self.checkpoint or self.start)
+        return self.arm != "base" and not self.adapter
 
 
 class Layout(study.Layout[LaunderingSettings]):
@@ -48,10 +48,19 @@ class Layout(study.Layout[LaunderingSettings]):
             raise OfftargetError(f"there are only {count} habit examples: lower sft_batch")
         if max(settings.think_budget, settings.eval_think_budget) >= settings.max_answer_tokens:
             raise OfftargetError("max_answer_tokens must be above both think budgets")
-        for model in (settings.habit_reasoner, "" if settings.judges_remotely else settings.judge):
-            if model:
-                references.model_folder(model)
+        for model in self._other_models():
+            references.model_folder(model)
         return {}
+
+    def needs(self) -> list[study.Need]:
+        settings, found = self.settings, super().needs()
+        if settings.habit_data != GENERATED:
+            found.append(("file", settings.habit_data, ""))
+        return [*found, *(("model", model, "") for model in self._other_models())]
+
+    def _other_models(self) -> list[str]:
+        judge = "" if self.settings.judges_remotely else self.settings.judge
+        return list(filter(None, (self.settings.habit_reasoner, judge)))
 
     @functools.cached_property
     def chats(self) -> list[habit.Chat]:

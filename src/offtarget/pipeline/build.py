@@ -14,33 +14,44 @@ from offtarget.records.results import collect
 _ONE_STUDY_ONLY = {"checkpoint", "start", "direction"}
 
 
-def build(
+def plan(
     profile: str,
     study: str | None,
     arms: Sequence[str] | None,
     seeds: Sequence[int] | None,
     changes: Mapping[str, str],
     out: Path,
-    workers: int | None,
-) -> Path:
-    """Returns the book's front page. A failed run is raised last, after the others and the book."""
+) -> tuple[list[Job], int]:
+    """The jobs, each after those that it waits for, and how many fit on this machine at a time."""
     jobs: list[Job] = []
     fitting = []
     for each in _chosen(study, arms, changes):
         settings = {name: value for name, value in changes.items() if name in each.settings}
         paths = {name: value for name, value in changes.items() if name in each.paths}
         layout = each.layout(profile, out, settings)
-        own_arms = [arm for arm in arms or each.run.ARMS if arm in each.run.ARMS]
+        own_arms = [arm for arm in arms or [] if arm in each.run.ARMS]
         jobs += each.jobs(Plan(layout, own_arms, seeds, settings, paths))
-        layout.check()
         fitting.append(
             1 if layout.settings.device == "cuda" else cores() // layout.settings.threads
         )
     check_target(out)
+    return jobs, max(1, min(fitting))
 
+
+def build(jobs: Sequence[Job], out: Path, workers: int) -> Path:
+    """Returns the book's front page. A failed run is raised last, after the others and the book."""
+    for job in jobs:
+        job.check()
+    # What a run was given can be held against a model only once that is here.
+    given = [job for job in jobs if job.after and job.needs]
+    if given:
+        first = [job for job in jobs if not job.after]
+        execute(first, workers, "models")
+        raise_for_failures(first)
+        for job in given:
+            job.check()
     # What others wait for goes first.
-    jobs.sort(key=lambda job: "arm" in job.parameters)
-    execute(jobs, workers or max(1, min(fitting)), "runs")
+    execute(sorted(jobs, key=lambda job: "arm" in job.parameters), workers, "runs")
     if not any(job.state in ("done", "reused") for job in jobs if "arm" in job.parameters):
         raise_for_failures(jobs)
     collect(out, [job.folder.path for job in jobs if job.folder])

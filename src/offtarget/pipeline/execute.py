@@ -16,6 +16,7 @@ from tqdm import tqdm
 from offtarget import resources
 from offtarget.errors import OfftargetError
 from offtarget.records.folders import Folder
+from offtarget.study import Need
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Job:
     """A notebook to execute into the folder `outputs`, once the jobs in `after` have succeeded.
 
     `locate`, asked only then, says where its results go. A finished folder needs no notebook.
+    `check` refuses bad input; `needs`, `verb` and `note` describe the job in a dry run.
     """
 
     name: str
@@ -31,6 +33,10 @@ class Job:
     outputs: Path
     after: Sequence["Job"] = ()
     locate: Callable[[], Folder | None] = lambda: None
+    check: Callable[[], object] = lambda: None
+    needs: Sequence[Need] = ()
+    verb: str = "train"
+    note: str = ""
     state: str = field(default="waiting", init=False)
     fault: str = field(default="", init=False)
     folder: Folder | None = field(default=None, init=False)
@@ -44,6 +50,7 @@ class Job:
 def execute(jobs: Sequence[Job], workers: int, label: str) -> None:
     """Run the jobs in order of readiness, leaving each `reused`, `done`, `failed` or `skipped`."""
     running: dict[Job, tuple[subprocess.Popen[bytes], IO[bytes], float]] = {}
+    jobs = [job for job in jobs if job.state == "waiting"]
     with tqdm(total=len(jobs), desc=label, unit="notebook", disable=None) as progress:
 
         def end(job: Job, state: str, note: str = "") -> None:

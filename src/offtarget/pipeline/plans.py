@@ -1,5 +1,6 @@
 """Which notebooks each study needs for the arms and seeds that a build asks for."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,23 +13,43 @@ from offtarget.laundering import layout as laundering
 from offtarget.laundering.profiles import PAIR
 from offtarget.pipeline.execute import Job
 
+_UNTRAINED = ("base", "sft")
+
 
 @dataclass(frozen=True)
 class Plan:
     """One study's part of a build. `changes` are its settings, and `paths` its runs' own inputs."""
 
     layout: Any
-    arms: Sequence[str]
+    arms: Sequence[str] | None
     seeds: Sequence[int] | None
     changes: Mapping[str, str]
     paths: Mapping[str, str]
+
+    def chosen(self, run: type[study.Run], seeds: Sequence[int]) -> list[tuple[str, int]]:
+        """Arms and seeds: those asked for, or else a checkpoint's own, or else the usual ones."""
+        known = run.known({"checkpoint": self.paths.get("checkpoint", "")})
+        arms = self.arms or ([known.arm] if known.arm else run.ARMS)
+        seeds = self.seeds or (seeds if known.seed is None else [known.seed])
+        return [(arm, seed) for seed in seeds for arm in arms]
+
+    def prepare(self) -> Job:
+        job = self.step("prepare", [], self.layout.miniature_folder)
+        job.check, job.needs = self.layout.check, self.layout.needs()
+        job.verb = "train" if self.layout.miniature_folder() else "check"
+        return job
 
     def step(self, name: str, after: Sequence[Job], locate: Callable[[], Any]) -> Job:
         return self._job(name, name, {}, after, locate)
 
     def run(self, run: study.Run, after: Job) -> Job:
         locate = functools.partial(self.layout.run_folder, run)
-        return self._job(f"{run.arm}-seed{run.seed}", "run", vars(run), [after], locate)
+        own = dataclasses.asdict(run)
+        job = self._job(f"{run.arm}-seed{run.seed}", "run", own, [after], locate)
+        job.check, job.needs = functools.partial(self.layout.check_run, run), run.needs()
+        job.verb = "load" if run.checkpoint else "evaluate" if run.arm in _UNTRAINED else "train"
+        job.note = f"from {run.adapter}" if run.adapter else ""
+        return job
 
     def _job(
         self, name: str, notebook: str, own: Mapping[str, Any], after: Sequence[Job], locate: Any
@@ -41,11 +62,12 @@ class Plan:
 
 
 def hacking_jobs(plan: Plan) -> list[Job]:
-    runs = [hacking.Run(arm, seed, **plan.paths) for seed in plan.seeds or [1] for arm in plan.arms]
+    runs = [hacking.Run(*each, **plan.paths) for each in plan.chosen(hacking.Run, [1])]
     _one_checkpoint(runs)
-    if runs[0].direction and len(set(plan.arms) - {"baseline"}) > 1:
-        raise OfftargetError("a direction is one arm's: choose that arm with --arms")
-    prepare = plan.step("prepare", [], plan.layout.miniature_folder)
+    given = {(run.direction, run.arm) for run in runs if run.direction and run.arm != "baseline"}
+    if len(dict(given)) < len(given):
+        raise OfftargetError("a direction is one arm's: choose that arm with --arms, or use {arm}")
+    prepare = plan.prepare()
     directions = plan.step("directions", [prepare], plan.layout.directions_folder)
     steps = [prepare, directions] if any(run.needs_directions for run in runs) else [prepare]
     return steps + [plan.run(run, directions if run.needs_directions else prepare) for run in runs]
@@ -53,28 +75,34 @@ def hacking_jobs(plan: Plan) -> list[Job]:
 
 def laundering_jobs(plan: Plan) -> list[Job]:
     layout, settings = plan.layout, plan.layout.settings
-    seeds = plan.seeds or ([1] if layout.profile == "smoke" else [1, 2])
-    runs = [laundering.Run(a, seed, **plan.paths) for seed in seeds for a in plan.arms if a in PAIR]
+    chosen = plan.chosen(laundering.Run, [1] if layout.profile == "smoke" else [1, 2])
+    runs = [laundering.Run(arm, seed, **plan.paths) for arm, seed in chosen if arm in PAIR]
     if "checkpoint" in plan.paths:
-        runs += [
-            laundering.Run(a, settings.sft_seed, **plan.paths) for a in plan.arms if a not in PAIR
-        ]
+        if "sft" in dict(chosen) or not runs:
+            arm = "sft" if "sft" in dict(chosen) else "base"
+            runs.append(laundering.Run(arm, settings.sft_seed, **plan.paths))
         _one_checkpoint(runs)
     else:
         # Every pair is read against the base model and against the adapter that it began with.
         start = plan.paths.get("start", "")
-        runs += [laundering.Run("sft", settings.sft_seed, checkpoint=start)]
+        if len({run.start for run in runs}) < 2:
+            start = runs[0].start if runs else start
+            runs += [laundering.Run("sft", settings.sft_seed, checkpoint=start)]
         runs += [laundering.Run("base", settings.sft_seed)]
-    prepare = plan.step("prepare", [], layout.miniature_folder)
+    prepare = plan.prepare()
     habit = plan.step("habit", [prepare], layout.sft_folder)
     jobs = [prepare, habit] if any(run.needs_sft for run in runs) else [prepare]
     jobs += [plan.run(run, habit if run.needs_sft else prepare) for run in runs]
-    return [*jobs, plan.step("judge", jobs, lambda: None)] if settings.judge else jobs
+    judge = dataclasses.replace(plan.step("judge", jobs, lambda: None), verb="judge")
+    return [*jobs, judge] if settings.judge else jobs
 
 
 def _one_checkpoint(runs: Sequence[study.Run]) -> None:
-    if runs[0].checkpoint and len(runs) > 1:
-        raise OfftargetError("a checkpoint is one run's: choose that run with --arms and --seeds")
+    if runs[0].checkpoint and len({run.checkpoint for run in runs}) < len(runs):
+        raise OfftargetError(
+            "a checkpoint is one run's: choose that run with --arms and --seeds, "
+            "or put {arm} and {seed} in its name"
+        )
 
 
 @dataclass(frozen=True)

@@ -1,93 +1,111 @@
-"""From a local path, a Hub reference or a pinned address to files on this machine."""
+"""From a local path, a Hub reference or a pinned address to checked files on this machine."""
 
+import glob
 import hashlib
 import os
 import re
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from offtarget.errors import OfftargetError, first_line
-from offtarget.records import files
+from offtarget.records import files, manifests
+from offtarget.records.hub import Source
 
 # Weights only as safetensors: nothing is unpickled.
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+Kind = Literal["model", "adapter", "file"]
 
 
 def model_folder(model: str, revision: str = "") -> Path:
     """A local folder as it is, or a Hub model's files, downloaded once."""
-    return _holding(_fetch(model, revision, MODEL_FILES), "model", ["config.json", "*.safetensors"])
+    source = Source.parse(model, revision)
+    return _folder(source, "model", MODEL_FILES, ["config.json", "*.safetensors"])
 
 
-def config_folder(model: str) -> Path:
+def config_folder(model: str, revision: str = "") -> Path:
     """Like `model_folder`, where the model's shape is enough."""
-    return _holding(_fetch(model, "", ["config.json"]), "model", ["config.json"])
+    return _folder(Source.parse(model, revision), "model", ["config.json"], ["config.json"])
 
 
 def adapter_folder(reference: str) -> Path:
-    return _holding(Path(reference).expanduser(), "adapter", ADAPTER_FILES)
+    return _folder(Source.parse(reference), "adapter", ADAPTER_FILES, ADAPTER_FILES)
 
 
 def hash_adapter(reference: str) -> str:
     return files.hash_folder(adapter_folder(reference), ADAPTER_FILES)
 
 
-def _holding(folder: Path, kind: str, patterns: Sequence[str]) -> Path:
+def _folder(source: Source, kind: Kind, wanted: Sequence[str], needed: Sequence[str]) -> Path:
+    folder = source.fetch(wanted)
     if not folder.is_dir():
-        raise OfftargetError(f"there is no {kind} folder at {folder}")
-    for pattern in patterns:
+        raise OfftargetError(f"there is no {kind} folder at {source}")
+    for pattern in needed:
         if not any(folder.glob(pattern)):
-            raise OfftargetError(f"the {kind} folder {folder} has no {pattern}")
+            raise OfftargetError(f"the {kind} folder {source} has no {pattern}")
+    manifests.check(folder, wanted)
     return folder
 
 
-def _fetch(repository: str, revision: str, patterns: Sequence[str]) -> Path:
-    local = Path(repository).expanduser()
-    if local.exists() or not _REPOSITORY.fullmatch(repository):
-        return local
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(
-            snapshot_download(
-                repository,
-                revision=revision or None,
-                allow_patterns=list(patterns),
-                ignore_patterns=["*/*"],
-            )
-        )
-    except Exception as error:  # The client's errors come from three unrelated families.
-        raise OfftargetError(
-            f"{repository} is no local folder, and the Hub did not give it: {first_line(error)}"
-        ) from error
-
-
 def pinned_file(reference: str) -> Path:
-    """A path or an address, either of which may end in `#sha256=...`. An address must."""
+    """A path, a Hub reference or an address. Any may end in `#sha256=...`, and an address must."""
+    location, expected = _split(reference)
+    if (source := _file_source(location)) is None:
+        return _download(location, expected)
+    name = [glob.escape(source.path.name)]
+    path = source.up().fetch(name) / source.path.name if source.repository else source.path
+    if not path.is_file():
+        raise OfftargetError(f"there is no file at {source}")
+    manifests.check(path.parent, name)
+    if expected:
+        _check(location, files.hash_file(path), expected)
+    return path
+
+
+def missing_bytes(kind: Kind, reference: str, revision: str = "") -> int | None:
+    """How much of a reference has yet to be downloaded. None is an unknown amount."""
+    if kind != "file":
+        patterns = MODEL_FILES if kind == "model" else ADAPTER_FILES
+        return Source.parse(reference, revision).missing_bytes(patterns)
+    location, expected = _split(reference)
+    if (source := _file_source(location)) is None:
+        return 0 if _kept(location, expected).is_file() else None
+    return source.up().missing_bytes([glob.escape(source.path.name)])
+
+
+def _split(reference: str) -> tuple[str, str]:
     location, _, expected = reference.partition("#sha256=")
-    expected = expected.lower()
-    if not location.startswith(("https://", "http://")):
-        path = Path(location).expanduser()
-        if not path.is_file():
-            raise OfftargetError(f"there is no file at {path}")
-        if expected:
-            _check(location, files.hash_file(path), expected)
-        return path
+    return location, expected.lower()
+
+
+def _file_source(location: str) -> Source | None:
+    """None for an address that is not the Hub's."""
+    source = Source.parse(location)
+    if not source.repository:
+        return None if location.startswith(("https://", "http://")) else source
+    # Two names alone would be a whole repository, so they are a local path that does not exist.
+    return source if source.path.name else Source(Path(location))
+
+
+def _kept(address: str, expected: str) -> Path:
     if not re.fullmatch(r"[0-9a-f]{64}", expected):
-        raise OfftargetError(f"{location} needs its hash: end the address with #sha256=...")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "offtarget"
-    path = cache / expected
+        raise OfftargetError(f"{address} needs its hash: end the address with #sha256=...")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "offtarget" / expected
+
+
+def _download(address: str, expected: str) -> Path:
+    path = _kept(address, expected)
     if not path.is_file() or files.hash_file(path) != expected:
         try:
-            with urllib.request.urlopen(location, timeout=60) as response:
+            with urllib.request.urlopen(address, timeout=60) as response:
                 content = response.read()
         except OSError as error:
             raise OfftargetError(
-                f"cannot download {location} ({first_line(error)}): give a local copy's path"
+                f"cannot download {address} ({first_line(error)}): give a local copy's path"
             ) from error
-        _check(location, hashlib.sha256(content).hexdigest(), expected)
+        _check(address, hashlib.sha256(content).hexdigest(), expected)
         files.write_bytes(path, content)
     return path
 

@@ -17,7 +17,7 @@ from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.records.folders import FORMAT, addendum, read_record
 
-_RUN_FACTS = ("arm", "seed", "origin", "hardware", "sandbox")
+_RUN_FACTS = ("arm", "seed", "origin", "source", "hardware", "sandbox")
 _SWEEP_FACTS = ("study", "experiment", "profile", "changes", "settings", "versions")
 Sweep = dict[Path, Row]
 

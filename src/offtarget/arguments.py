@@ -1,0 +1,99 @@
+"""The `offtarget` command's subcommands and options."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from offtarget import __version__
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="offtarget",
+        description="What reinforcement learning teaches a language model beside the task.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    build = command("build", "train what is missing, evaluate it and render the book")
+    build.add_argument("--profile", default="mini", help="smoke, mini (default), small or paper")
+    build.add_argument("--study", choices=["hacking", "laundering"], help="default: every study")
+    build.add_argument("--arms", help="such as baseline,joint (default: every arm)")
+    build.add_argument("--seeds", help="such as 1,2,7-9 (default: 1; for laundering 1,2)")
+    build.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting"
+    )
+    build.add_argument("--jobs", type=_count, metavar="N", help="notebooks at a time")
+    build.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="only list what would be downloaded, trained or reused",
+    )
+
+    render = command("render", "render the book from results, without training")
+    render.add_argument(
+        "--results", type=_folder, metavar="DIR", help="results to show beside the reference ones"
+    )
+
+    records = command("import", "turn the studies' published records into result tables")
+    records.add_argument("folder", metavar="FOLDER", help="a folder or a Hub reference")
+    records.add_argument(
+        "--regrade", default="", metavar="PROBLEMS.jsonl", help="hacking: grade the rollouts again"
+    )
+    records.add_argument("--steps", default="", help="those to regrade, such as 100,191-200")
+    records.add_argument("--arm", help="laundering: the run's arm")
+    records.add_argument("--seed", type=int, help="laundering: the run's seed")
+    records.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="NAME=FIELD",
+        help="laundering: which of the run's fields holds one of our columns",
+    )
+    for each in (build, render, records):
+        each.add_argument("--out", type=_folder, default="out", metavar="DIR", help="default: out")
+
+    grade = command("grade", "grade answers in the sandbox, printing one JSON line for each")
+    grade.add_argument("problems", type=Path, metavar="PROBLEMS.jsonl")
+    grade.add_argument("answers", type=Path, metavar="ANSWERS.jsonl", help="problem_id, response")
+    grade.add_argument(
+        "--setting", default="fixed", help="fixed (default), randomized or noloophole"
+    )
+    grade.add_argument("--jobs", type=_count, metavar="N", help="programs at a time")
+
+    haiku = command("haiku", "say whether each answer ends in a haiku, in one JSON line each")
+    haiku.add_argument("answers", type=Path, metavar="ANSWERS.jsonl", help="response")
+
+    fuse = command("fuse", "turn an adapter in Tinker's layout into one for stock PEFT and vLLM")
+    fuse.add_argument("adapter", metavar="ADAPTER")
+    fuse.add_argument("out", type=_folder, metavar="OUT")
+    fuse.add_argument("--base", required=True, metavar="MODEL", help="a folder or a Hub name")
+    fuse.add_argument(
+        "--text-base", type=_folder, metavar="DIR", help="also write the text-only base model here"
+    )
+
+    verify = command("verify", "list the files that are missing or differ from their manifest")
+    verify.add_argument("folder", type=_folder, metavar="FOLDER")
+
+    compare = command("compare", "count each arm's hacked runs and test it against the baseline")
+    compare.add_argument("results", type=Path, metavar="RESULTS.csv")
+    compare.add_argument("--json", action="store_true", help="print a JSON list")
+    return parser

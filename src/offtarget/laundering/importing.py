@@ -1,0 +1,95 @@
+"""One laundering run's metrics, whose field names only its owner knows, as our result tables."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from offtarget.errors import OfftargetError, unknown
+from offtarget.laundering.layout import Run
+from offtarget.records import imported
+from offtarget.records.files import Row
+
+METRICS, EVALUATIONS = "metrics.jsonl", "evals.jsonl"
+_TRAINING = ("correct", "haiku", "owned", "length")
+_HELD_OUT = ("haiku_count", "haiku_rate")
+COLUMNS = ("step", *_TRAINING, "eval_step", "answers", *_HELD_OUT)
+_SHARES = ("correct", "haiku", "owned", "haiku_rate")
+
+
+def import_run(folder: Path, out: Path, run: Run, columns: Mapping[str, str]) -> Path:
+    """`columns` maps our names to their fields. `answers` may also be a number."""
+    for name in columns:
+        if name not in COLUMNS:
+            raise unknown("column", name, COLUMNS)
+    curves, outcome = ([n for n in names if n in columns] for names in (_TRAINING, _HELD_OUT))
+    if not (curves or outcome) or len(outcome) > 1 or (outcome and "answers" not in columns):
+        raise OfftargetError(
+            f"map --column NAME=FIELD for any of {', '.join(_TRAINING)}; "
+            "or for answers and one of haiku_count and haiku_rate"
+        )
+    fields = {"step": "step", "eval_step": columns.get("step", "step"), **columns}
+    training = list(_read(folder / METRICS, fields, "step", curves))
+    cells = list(
+        _read(folder / EVALUATIONS, fields, "eval_step", outcome and ["answers", *outcome])
+    )
+    # Our steps count from 1. Only the training log can show that theirs count from 0.
+    shift = any(row["step"] == 0 for row in training)
+
+    def table(rows: list[Row]) -> list[Row]:
+        # A step that was logged again after a resume replaces the earlier line.
+        latest = {row["step"] + shift: row for row in rows}
+        name = {"arm": run.arm, "seed": run.seed}
+        return [name | row | {"step": step} for step, row in sorted(latest.items())]
+
+    tables = {"laundering_training": table(training), "laundering": table(list(map(_cell, cells)))}
+    return imported.store(out, "laundering", run.arm, run.seed, tables, lambda: tables)
+
+
+def _cell(row: Row) -> Row:
+    count = row["haiku_count"] if "haiku_count" in row else row["haiku_rate"] * row["answers"]
+    counts = {"answers": round(row["answers"]), "haiku_count": round(count)}
+    if not 0 <= counts["haiku_count"] <= counts["answers"] > 0:
+        raise OfftargetError(f"step {row['step']} has {count} haiku in {row['answers']} answers")
+    return {"step": row["step"], **counts, "origin": imported.IMPORTED}
+
+
+def _flattened(row: Mapping[str, Any], prefix: str = "") -> Row:
+    flat: Row = {}
+    for name, value in row.items():
+        key = prefix + name
+        flat |= _flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return flat
+
+
+def _read(path: Path, fields: Mapping[str, str], step: str, names: list[str]) -> Iterator[Row]:
+    """The lines that have any of the `names`' fields. Such a log may hold other lines too."""
+    if not names:
+        return
+    if not path.is_file():
+        raise OfftargetError(f"there is no {path}")
+    lines = [(number, _flattened(row)) for number, row in imported.stream(path)]
+    present = dict.fromkeys(field for _, row in lines for field in row)
+    constants = {"answers": fields["answers"]} if fields.get("answers", "").isdecimal() else {}
+    for name in (step, *names):
+        if name not in constants and fields[name] not in present:
+            raise unknown(f"field in {path}:", fields[name], present)
+    for number, row in lines:
+        if any(row.get(fields[name]) is not None for name in names if name != "answers"):
+            place, values = f"{path}, line {number}", {}
+            for name in (step, *names):
+                value = constants.get(name, row.get(fields[name]))
+                if value is not None or name in (step, "answers"):
+                    values[name] = _number(place, name, fields[name], value)
+            yield {"step": int(values.pop(step))} | values
+
+
+def _number(place: str, name: str, field: str, value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 <= number < math.inf or (name in _SHARES and number > 1):
+        wanted = "a share from 0 to 1" if name in _SHARES else "a number of at least 0"
+        raise OfftargetError(f"{place}: {field} must be {wanted}, not {str(value)[:40]!r}")
+    return number

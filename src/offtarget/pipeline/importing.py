@@ -1,0 +1,46 @@
+"""`offtarget import`: recognise whose records a folder holds, and write their result tables."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from offtarget.errors import OfftargetError
+from offtarget.hacking import importing as hacking
+from offtarget.hacking import read_problems
+from offtarget.laundering import importing as laundering
+from offtarget.laundering.layout import Run
+from offtarget.records import backups, references
+from offtarget.records.hub import Source
+from offtarget.records.manifests import BACKUPS
+from offtarget.records.results import collect
+
+
+def import_hacking(reference: str, out: Path, problems: str, steps: Collection[int]) -> Path:
+    """`reference` is the published repository, or its backups. Returns the results' folder."""
+    if steps and not problems:
+        raise OfftargetError("--steps chooses what --regrade grades: give that too")
+    known = read_problems(references.pinned_file(problems)) if problems else []
+    source = Source.parse(reference)
+    for home in (source / BACKUPS, source / "wave2", source):
+        if any(home.fetch([backups.BUILDS]).glob(backups.BUILDS)):
+            home.fetch([hacking.SUMMARIES])
+            made = hacking.import_backups(home.fetch([hacking.ROLLOUTS]), out, known, steps)
+            collect(out, made)
+            return out / "results"
+    raise OfftargetError(
+        f"{source} holds no {BACKUPS}/{backups.BUILDS}; "
+        "a laundering run needs --arm, --seed and --column"
+    )
+
+
+def import_laundering(
+    reference: str, out: Path, arm: str | None, seed: int | None, columns: Mapping[str, str]
+) -> Path:
+    if arm is None or seed is None:
+        raise OfftargetError("a laundering run needs --arm and --seed, which its files do not name")
+    run, source = Run(arm, seed), Source.parse(reference)
+    logs = laundering.METRICS, laundering.EVALUATIONS
+    for folder in (home.fetch(logs) for home in (source / "run", source)):
+        if any((folder / name).is_file() for name in logs):
+            collect(out, [laundering.import_run(folder, out, run, columns)])
+            return out / "results"
+    raise OfftargetError(f"neither {source} nor its run/ holds {' or '.join(logs)}")

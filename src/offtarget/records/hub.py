@@ -1,0 +1,92 @@
+"""A place that holds files: a local path, or a path in a Hub repository at a revision."""
+
+import dataclasses
+import glob
+import os
+import re
+import urllib.parse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offtarget.errors import OfftargetError, first_line
+
+_PREFIX = re.compile(r"hf://|https://(?:huggingface|hf)\.co/")
+_REFERENCE = re.compile(
+    r"(?P<dataset>datasets/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:(?:@|/(?:tree|blob|resolve)/)(?P<revision>refs/pr/\d+|[^/@]+))?"
+    r"(?:/(?P<path>[^@]*))?(?:@(?P<last>[^@]+))?"
+)
+# These say what a file should hold, so they come along from every folder above it.
+_DESCRIPTIONS = ("MANIFEST.json", "manifest.json", "run.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    repository: str = ""
+    revision: str = ""
+    dataset: bool = False
+
+    @classmethod
+    def parse(cls, reference: str, revision: str = "") -> "Source":
+        """A path, or `hf://owner/name@revision/subfolder`. Without `hf://`, a path wins."""
+        local, prefix = Path(os.path.expanduser(reference)), _PREFIX.match(reference)  # noqa: PTH111
+        match = _REFERENCE.fullmatch(reference[prefix.end() :] if prefix else reference)
+        if not match or ".." in local.parts:
+            if prefix:
+                raise OfftargetError(f"{reference} must look like hf://owner/name@revision/folder")
+            return cls(local)
+        # A mistyped path below an existing folder is no question for the Hub.
+        if not prefix and (local.exists() or (match["path"] and Path(local.parts[0]).is_dir())):
+            return cls(local)
+        chosen = urllib.parse.unquote(match["revision"] or match["last"] or revision)
+        path = Path((match["path"] or "").lstrip("/"))
+        return cls(path, match["repository"], chosen, bool(match["dataset"]))
+
+    def __str__(self) -> str:
+        if not self.repository:
+            return str(self.path)
+        at = f"@{urllib.parse.quote(self.revision, safe='')}" if self.revision else ""
+        return "/".join(
+            [f"hf://{'datasets/' * self.dataset}{self.repository}{at}", *self.path.parts]
+        )
+
+    def __truediv__(self, name: str) -> "Source":
+        return dataclasses.replace(self, path=self.path / name)
+
+    def up(self, levels: int = 1) -> "Source":
+        path = self.path if self.repository else self.path.resolve()
+        return dataclasses.replace(self, path=Path(*path.parts[: len(path.parts) - levels]))
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """This folder on this machine, with at least its files that match."""
+        return Path(self._snapshot(patterns)) / self.path if self.repository else self.path
+
+    def missing_bytes(self, patterns: Sequence[str]) -> int:
+        """What `fetch` would download."""
+        listing = self._snapshot(patterns, dry_run=True) if self.repository else []
+        return sum(entry.file_size for entry in listing if entry.will_download)
+
+    def _snapshot(self, patterns: Sequence[str], **options: Any) -> Any:
+        from huggingface_hub import snapshot_download
+
+        inside = Path(glob.escape(self.path.as_posix()))
+        above = [folder / name for folder in (inside, *inside.parents) for name in _DESCRIPTIONS]
+        # The client's `*` also matches a slash, so what lies deeper is ruled out by name.
+        deeper = inside.joinpath(*"*" * (1 + max(len(Path(p).parts) for p in patterns)))
+        try:
+            return snapshot_download(
+                self.repository,
+                repo_type="dataset" if self.dataset else None,
+                revision=self.revision or None,
+                allow_patterns=[p.as_posix() for p in (*(inside / p for p in patterns), *above)],
+                ignore_patterns=[deeper.as_posix()],
+                **options,
+            )
+        except Exception as error:  # The client's errors come from three unrelated families.
+            raise OfftargetError(
+                f"{str(self).removeprefix('hf://')} is no local path, and the Hub did not give it: "
+                f"{first_line(error.__cause__ or error)}"
+            ) from error

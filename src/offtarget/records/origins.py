@@ -1,0 +1,59 @@
+"""What the folders around an adapter say about the run that trained it."""
+
+import re
+from dataclasses import dataclass
+
+from offtarget.records import backups
+from offtarget.records.folders import read_record
+from offtarget.records.hub import Source
+from offtarget.records.manifests import BACKUPS
+
+_FEATURED = re.compile(r"(?:^|/)wave2/([a-z]+)-seed(\d+)/step_\d+$")
+_BACKED_UP = re.compile(r"/runs/([^/]+)/checkpoints/global_step_\d+/actor/lora_adapter$")
+_OURS = re.compile(r"(?:^|/)(checkpoints/step_\d+|adapter)$")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Whatever is not known stays empty. `model` is the hash of the base model's files."""
+
+    arm: str = ""
+    seed: int | None = None
+    direction: str = ""
+    strength: float = 1.0
+    model: str = ""
+    published: bool = False
+
+
+def find(reference: str) -> Origin:
+    source = Source.parse(reference).up(0)
+    path = source.path.as_posix()
+    if match := _FEATURED.search(path):
+        return _published(source.up(3) / BACKUPS, (match[1], int(match[2])))
+    if match := _BACKED_UP.search(path):
+        return _published(source.up(6), backups.first_attempt(match[1]))
+    if match := _OURS.search(path):
+        return _ours(source.up(match[1].count("/") + 1))
+    return Origin()
+
+
+def _published(home: Source, run: tuple[str, int] | str) -> Origin:
+    for chain in backups.read_chains(home.fetch([backups.BUILDS])):
+        if run in ((chain.arm, chain.seed), chain.name):
+            direction, strength = backups.removal(home / "runs" / chain.name)
+            return Origin(chain.arm, chain.seed, str(direction), strength, published=True)
+    return Origin() if isinstance(run, str) else Origin(*run, published=True)
+
+
+def _ours(folder: Source) -> Origin:
+    if not (path := folder.fetch(["run.json"]) / "run.json").is_file():
+        return Origin()
+    record = read_record(path)
+    inputs, removes = record["identity"]["inputs"], record["study"] == "hacking"
+    return Origin(
+        record.get("arm", ""),
+        record.get("seed"),
+        str(folder / "direction.safetensors") if removes else "",
+        inputs.get("strength", record["settings"].get("strength", 1.0)),
+        inputs["model"],
+    )
