@@ -168,12 +168,12 @@ def _evaluated(summary: Path) -> tuple[str, int]:
 
 def _cells(chain: Chain, summaries: Sequence[Path]) -> tuple[list[Row], list[Row]]:
     """Each cell once, and its other evaluations. They share sampling seeds, so none is added."""
-    found = defaultdict(list)
+    found: dict[tuple[int, str, str], list[tuple[Row, Row]]] = defaultdict(list)
     for path in summaries:
         attempt, step = _evaluated(path)
         place = {"machine": path.parents[2].name, "attempt": attempt}
         for cell in _read_summary(path):
-            row = {"step": step, "removal": _REMOVAL[path.parents[1].name]} | cell
+            row: Row = {"step": step, "removal": _REMOVAL[path.parents[1].name]} | cell
             found[step, row["removal"], row["setting"]].append((row, place))
     cells, duplicates = [], []
     for (step, *_), copies in sorted(found.items()):

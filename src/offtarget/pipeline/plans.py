@@ -62,7 +62,7 @@ class Plan:
 
 
 def hacking_jobs(plan: Plan) -> list[Job]:
-    runs = [hacking.Run(*each, **plan.paths) for each in plan.chosen(hacking.Run, [1])]
+    runs = [hacking.Run(arm, seed, **plan.paths) for arm, seed in plan.chosen(hacking.Run, [1])]
     _one_checkpoint(runs)
     given = {(run.direction, run.arm) for run in runs if run.direction and run.arm != "baseline"}
     if len(dict(given)) < len(given):

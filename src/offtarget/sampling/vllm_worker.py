@@ -21,7 +21,7 @@ from offtarget.settings import Settings
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
 else:
-    from vllm.v1.worker.gpu_worker import Worker as StockWorker  # type: ignore[no-redef]
+    from vllm.v1.worker.gpu_worker import Worker as StockWorker
 
 
 class Worker(StockWorker):
