@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from offtarget.errors import OfftargetError, first_line
 
 _PREFIX = re.compile(r"hf://|https://(?:huggingface|hf)\.co/")
@@ -20,6 +22,14 @@ _REFERENCE = re.compile(
 )
 # These say what a file should hold, so they come along from every folder above it.
 _DESCRIPTIONS = ("MANIFEST.json", "manifest.json", "run.json")
+
+
+class _Patient(tqdm):
+    """Shows nothing for files that are already here."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)
+        super().__init__(*args, **options | {"delay": 2})
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Source:
                 revision=self.revision or None,
                 allow_patterns=[p.as_posix() for p in (*(inside / p for p in patterns), *above)],
                 ignore_patterns=[deeper.as_posix()],
+                tqdm_class=_Patient,
                 **options,
             )
         except Exception as error:  # The client's errors come from three unrelated families.
