@@ -1,1 +1,1 @@
-"""The two computations that run on every token: the removal and the log-probabilities."""
+"""The computations that run on every token. Each `*_triton` module mirrors a plain reference."""

@@ -10,14 +10,20 @@ Head = Callable[[Tensor], Tensor]
 CHUNK_ROWS = 1024
 
 
-def token_logprobs(head: Head, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+def pick(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    return (logits.float() / temperature).log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+
+
+def token_logprobs(
+    head: Head, hidden: Tensor, tokens: Tensor, temperature: float, fused: bool = False
+) -> Tensor:
     """hidden: [rows, width]; tokens: [rows]. Returns [rows] in fp32."""
+    own = pick
+    if fused:
+        from offtarget.kernels import logprobs_triton
 
-    def chunk(hidden: Tensor, tokens: Tensor) -> Tensor:
-        logprobs = (head(hidden).float() / temperature).log_softmax(-1)
-        return logprobs.gather(-1, tokens[:, None])[:, 0]
-
-    return _in_chunks(chunk, hidden, tokens)
+        own = logprobs_triton.pick
+    return _in_chunks(lambda rows, ids: own(head(rows), ids, temperature), hidden, tokens)
 
 
 def token_kl(head: Head, untouched: Tensor, changed: Tensor) -> Tensor:

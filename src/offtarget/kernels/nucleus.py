@@ -1,0 +1,26 @@
+"""Drawing a token from a distribution's nucleus, given its uniform draw."""
+
+import torch
+from torch import Tensor
+
+
+def draw(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
+    """Invert each row's distribution [rows, vocabulary], cut to its nucleus, at a uniform [rows].
+
+    The sum runs in the vocabulary's order, so two similar policies that are given the same
+    uniforms mostly write the same tokens.
+    """
+    if top_p < 1:
+        ranked = probabilities.sort(-1, descending=True).values
+        last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[1] - 1)
+        probabilities = probabilities * (probabilities >= ranked.gather(1, last))
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)[:, 0]
+
+
+def draw_fused(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
+    if not probabilities.is_cuda:
+        return draw(probabilities, uniforms, top_p)
+    from offtarget.kernels import nucleus_triton
+
+    return nucleus_triton.draw(probabilities, uniforms, top_p)
