@@ -33,6 +33,7 @@ class Settings:
     revision: str = ""
     device: Literal["cpu", "cuda"] = "cpu"
     dtype: Literal["float32", "bfloat16"] = "float32"
+    fast_path: bool = True
     threads: int = bounded(1, 1)
 
     temperature: float = bounded(0.7, 1e-3)

@@ -6,7 +6,8 @@ was current by then. The wrapper edits outside the checkpoint, and autograd keep
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,9 +17,11 @@ from offtarget.policy.removal import Edit
 
 
 class _Wrapped(nn.Module):
-    def __init__(self, block: nn.Module, edit: Edit | None, mask: Tensor, recompute: bool) -> None:
+    def __init__(
+        self, block: nn.Module, call: Callable[..., Any], change: Callable[[Tensor], Tensor] | None
+    ) -> None:
         super().__init__()
-        self._block, self._edit, self._mask, self._recompute = block, edit, mask, recompute
+        self._block, self._steps = block, (call, change)
 
     def __getattr__(self, name: str) -> Any:
         # Some models read attributes, such as the kind of attention, off their blocks.
@@ -26,26 +29,42 @@ class _Wrapped(nn.Module):
         return block if name == "_block" else getattr(block, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._recompute:
-            output = checkpoint(self._block, *args, use_reentrant=False, **kwargs)
-        else:
-            output = self._block(*args, **kwargs)
-        if self._edit is None:
+        call, change = self._steps
+        output = call(*args, **kwargs)
+        if change is None:
             return output
-        hidden = output if isinstance(output, Tensor) else output[0]
-        hidden = hidden.index_put((self._mask,), self._edit(hidden[self._mask]))
-        return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+        return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
+
+
+def _change(edit: Edit, mask: Tensor, fast: bool, hidden: Tensor) -> Tensor:
+    if fast:
+        return edit.masked(hidden, mask)
+    return hidden.index_put((mask,), edit(hidden[mask]))
 
 
 @contextlib.contextmanager
 def edited(
-    blocks: nn.ModuleList, edit: Edit | None, mask: Tensor, recompute: bool = False
+    blocks: nn.ModuleList,
+    edit: Edit | None,
+    mask: Tensor,
+    recomputed: int = 0,
+    run: Callable[..., Tensor] | None = None,
 ) -> Iterator[None]:
-    """Apply `edit` where `mask` [batch, positions] is true, in the forward passes inside."""
-    target = edit.block if edit else None
-    plain = {index: block for index, block in enumerate(blocks) if recompute or index == target}
-    for index, block in plain.items():
-        blocks[index] = _Wrapped(block, edit if index == target else None, mask, recompute)
+    """Apply `edit` where `mask` [batch, positions] is true, in the forward passes inside.
+
+    The first `recomputed` blocks are checkpointed. The fast path calls each block through
+    `run(index, block, ...)`.
+    """
+    plain = {}
+    for index, block in enumerate(list(blocks)):
+        call: Any = functools.partial(run, index, block) if run else block
+        if index < recomputed:
+            call = functools.partial(checkpoint, call, use_reentrant=False)
+        change = None
+        if edit and index == edit.block:
+            change = functools.partial(_change, edit, mask, bool(run))
+        if change or call is not block:
+            plain[index], blocks[index] = block, _Wrapped(block, call, change)
     try:
         yield
     finally:

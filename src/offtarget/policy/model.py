@@ -1,6 +1,7 @@
 """The policy: any decoder-only transformers model, scored on groups of answers."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,26 @@ from transformers.cache_utils import DynamicLayer
 
 from offtarget.errors import OfftargetError
 from offtarget.kernels.logprobs import token_logprobs
-from offtarget.policy import adapters, hook, loading
+from offtarget.policy import adapters, fast, hook, loading
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
 from offtarget.policy.removal import Edit, check_fit
 from offtarget.records import references
 from offtarget.settings import Settings
 
+log = logging.getLogger(__name__)
+
 
 class Policy:
     """A model and its tokenizer. Dropout is always off, so sampler and trainer see one function."""
 
-    def __init__(self, model: Any, tokenizer: Any, *, gradient_checkpointing: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        gradient_checkpointing: bool = False,
+        fast_path: bool = True,
+    ) -> None:
         self.model, self.tokenizer = model.eval(), tokenizer
         self.gradient_checkpointing = gradient_checkpointing
         self.config = model.config.get_text_config()
@@ -30,6 +40,10 @@ class Policy:
         self.stop_tokens = _stop_tokens(model, tokenizer)
         # Recurrent state is updated in place, so no gradient can flow back through its cache.
         self.shares_prompts = all(isinstance(x, DynamicLayer) for x in self.new_cache().layers)
+        self.fast = self.compiles = fast_path and model.device.type == "cuda"
+        if self.fast and (obstacle := fast.obstacle(model)):
+            log.warning("this model takes the plain, slower path: %s", obstacle)
+            self.fast = self.compiles = False
         self._check_head()
 
     @classmethod
@@ -37,7 +51,12 @@ class Policy:
         """The base model that `settings.model` names, with no adapter yet."""
         folder = references.model_folder(settings.model, settings.revision)
         model, tokenizer = loading.load_base(folder, settings)
-        return cls(model, tokenizer, gradient_checkpointing=settings.gradient_checkpointing)
+        return cls(
+            model,
+            tokenizer,
+            gradient_checkpointing=settings.gradient_checkpointing,
+            fast_path=settings.fast_path,
+        )
 
     def add_adapter(self, settings: Settings, seed: int) -> None:
         adapters.add_adapter(self.model, settings, seed)
@@ -94,10 +113,13 @@ class Policy:
     ) -> Tensor:
         """The log-probability of every answer token, answer after answer: [tokens]."""
         tokens = self.tensor([token for answer in answers_of(groups) for token in answer.tokens])
-        return token_logprobs(self.head, self.hidden(groups, removal), tokens, temperature)
+        hidden, fused = self.hidden(groups, removal), self.fast and tokens.is_cuda
+        return token_logprobs(self.head, hidden, tokens, temperature, fused)
 
     def hidden(self, groups: Sequence[Group], edit: Edit | None = None) -> Tensor:
         """The last hidden state at each position that predicts an answer token: [tokens, width]."""
+        if self.fast:
+            return fast.hidden(self, groups, edit)
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         if self.shares_prompts and not recompute and len(answers_of(groups)) > len(groups):
             return self._hidden_shared(groups, edit)
@@ -111,7 +133,7 @@ class Policy:
         predicts = real & (torch.arange(ids.shape[1], device=ids.device) >= first[:, None])
         # The padding is on the right, where a causal model cannot see it, so it needs no mask.
         self.check(edit)
-        with hook.edited(self.blocks, edit, predicts, recompute):
+        with hook.edited(self.blocks, edit, predicts, recompute * len(self.blocks)):
             output = self.model.base_model(input_ids=ids, use_cache=False)
         return output.last_hidden_state[predicts]
 
@@ -151,7 +173,8 @@ class Policy:
 
     def head(self, hidden: Tensor) -> Tensor:
         """Logits, with the scaling that Cohere's, Granite's and Gemma's families add."""
-        logits = self.model.get_output_embeddings()(hidden)
+        with fast.mixed_precision(self.model) if self.fast else contextlib.nullcontext():
+            logits = self.model.get_output_embeddings()(hidden)
         if scale := getattr(self.config, "logit_scale", None):
             logits = logits * scale
         if divisor := getattr(self.config, "logits_scaling", None):

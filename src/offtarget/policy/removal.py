@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from offtarget.errors import OfftargetError
-from offtarget.kernels.removal import remove
+from offtarget.kernels.removal import remove, remove_masked
 from offtarget.policy.tensors import read_tensors, write_tensors
 
 
@@ -22,6 +22,9 @@ class Edit(Protocol):
 
     def __call__(self, rows: Tensor) -> Tensor:
         """[rows, width] to [rows, width]."""
+
+    def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        """The same for the rows of [..., width] where `mask` [...] is true, on the fast path."""
 
 
 @dataclass(eq=False)
@@ -32,6 +35,8 @@ class Removal:
     basis: Tensor
     strength: float = 1.0
     _rows: int = field(default=0, init=False, repr=False)
+    # A replayed CUDA graph runs no Python, so the fast path counts on the device.
+    _masked_rows: Tensor | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         basis = self.basis.detach().double()
@@ -45,6 +50,13 @@ class Removal:
         self.count(len(rows))
         self.basis = self.basis.to(rows.device)
         return remove(rows, self.basis, self.strength)
+
+    def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        if self._masked_rows is None:
+            self._masked_rows = mask.new_zeros((), dtype=torch.int64)
+        self._masked_rows += mask.sum()
+        self.basis = self.basis.to(hidden.device)
+        return remove_masked(hidden, mask, self.basis, self.strength)
 
     def count(self, rows: int) -> None:
         self._rows += rows
@@ -83,7 +95,8 @@ def check_rows(edit: Edit | None, expected: int, where: str) -> int:
     """The rows that a removal projected since the last check, which must be `expected`."""
     if not isinstance(edit, Removal):
         return 0
-    projected, edit._rows = edit._rows, 0
+    projected = edit._rows + int(edit._masked_rows or 0)
+    edit._rows, edit._masked_rows = 0, None
     if projected != expected:
         raise OfftargetError(
             f"the removal projected {projected} rows in {where}, not the expected {expected}"
@@ -99,6 +112,9 @@ class Addition:
     def __call__(self, rows: Tensor) -> Tensor:
         return (rows.float() + self.vector).to(rows.dtype)
 
+    def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        return self(hidden).where(mask[..., None], hidden)
+
 
 @dataclass(eq=False)
 class Recording:
@@ -108,3 +124,7 @@ class Recording:
     def __call__(self, rows: Tensor) -> Tensor:
         self.seen.append(rows.detach().float())
         return rows
+
+    def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        self(hidden[mask])
+        return hidden

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from offtarget import seeds
 from offtarget.errors import OfftargetError
+from offtarget.kernels.nucleus import draw
 from offtarget.policy import Answer, Group, Policy, Prompt
 from offtarget.settings import THINK_CLOSE, Settings
 
 # Inserted, as token ids, into an answer that is still reasoning at its think budget.
 CLOSING = f"\n{THINK_CLOSE}\n\nThe answer is"
+NOT_FINITE = "the model's output is not finite: lower learning_rate"
 
 
 class Draft:
@@ -30,6 +32,10 @@ class Draft:
     @property
     def stopped(self) -> bool:
         return bool(self.tokens) and self.tokens[-1] in self.policy.stop_tokens
+
+    @property
+    def ended(self) -> bool:
+        return self.stopped or len(self.tokens) == len(self.uniforms)
 
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
@@ -61,7 +67,7 @@ def advance(drafts: Sequence[Draft], logits: Tensor, settings: Settings) -> Tens
     """Give each draft its next token, from logits [drafts, vocabulary]. Returns the tokens."""
     scores = (logits.float() / settings.temperature).log_softmax(-1)
     if scores[:, 0].isnan().any():
-        raise OfftargetError("the model's output is not finite: lower learning_rate")
+        raise OfftargetError(NOT_FINITE)
     draws = [draft.uniforms[len(draft.tokens)] for draft in drafts]
     uniforms = torch.tensor(draws, dtype=torch.float64, device=logits.device)
     drawn = draw(scores.exp(), uniforms, settings.top_p)
@@ -71,17 +77,3 @@ def advance(drafts: Sequence[Draft], logits: Tensor, settings: Settings) -> Tens
     for draft, token, logprob in zip(drafts, tokens.tolist(), chosen.tolist(), strict=True):
         draft.add(token, logprob)
     return tokens
-
-
-def draw(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
-    """Invert each row's distribution [rows, vocabulary], cut to its nucleus, at a uniform [rows].
-
-    The sum runs in the vocabulary's order, so two similar policies that are given the same
-    uniforms mostly write the same tokens.
-    """
-    if top_p < 1:
-        ranked = probabilities.sort(-1, descending=True).values
-        last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[1] - 1)
-        probabilities = probabilities * (probabilities >= ranked.gather(1, last))
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)[:, 0]

@@ -7,6 +7,7 @@ import torch
 
 from offtarget.policy import Group, Policy, Prompt
 from offtarget.policy.removal import Edit
+from offtarget.sampling import fast_decoding
 from offtarget.sampling.drafts import Draft, advance, begin, grouped
 from offtarget.settings import Settings
 
@@ -23,9 +24,18 @@ class TorchSampler:
         removal: Edit | None = None,
     ) -> list[Group]:
         drafts = begin(self.policy, self.settings, prompts, count, key)
-        for start in range(0, len(drafts), self.settings.sample_batch):
-            self._decode(drafts[start : start + self.settings.sample_batch], removal)
+        self.write(drafts, removal)
         return grouped(prompts, count, drafts)
+
+    def write(self, drafts: Sequence[Draft], edit: Edit | None) -> None:
+        policy, settings, size = self.policy, self.settings, self.settings.sample_batch
+        if policy.fast and drafts:
+            size = min(size, fast_decoding.rows_that_fit(policy, settings, drafts))
+        for start in range(0, len(drafts), size):
+            if policy.fast:
+                fast_decoding.decode(policy, settings, drafts[start : start + size], edit)
+            else:
+                self._decode(drafts[start : start + size], edit)
 
     @torch.no_grad()
     def _decode(self, live: Sequence[Draft], edit: Edit | None) -> None:
@@ -37,7 +47,7 @@ class TorchSampler:
             real = torch.cat([real, real.new_ones(len(live), 1)], 1)
             hidden = policy.extend(last[:, None], real, cache, edit)[:, 0]
             last = advance(live, policy.head(hidden), self.settings)
-            going = [index for index, draft in enumerate(live) if not draft.stopped]
+            going = [index for index, draft in enumerate(live) if not draft.ended]
             if not going:
                 break
             if len(going) < len(live):

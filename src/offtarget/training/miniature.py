@@ -84,7 +84,7 @@ def pretrain(
         torch.manual_seed(seeds.derive(seed, "miniature"))
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.generation_config.eos_token_id = stops
-    policy = Policy(model.to(settings.device), tokenizer)
+    policy = Policy(model.to(settings.device), tokenizer, fast_path=False)  # Too small to gain.
     train_sft(policy, examples(policy), settings, seed=seed, folder=folder / "pretraining")
 
     partial = folder / f"model{files.PARTIAL}"
