@@ -93,6 +93,16 @@ def make_parser() -> argparse.ArgumentParser:
     verify = command("verify", "list the files that are missing or differ from their manifest")
     verify.add_argument("folder", type=_folder, metavar="FOLDER")
 
+    bench = command("bench", "time the kernels and a GRPO step on a GPU")
+    bench.add_argument(
+        "--only", default="", help="of kernels,step,short,capped,longest,laundering (default: all)"
+    )
+    bench.add_argument("--repeats", type=_count, default=3, metavar="N", help="timed steps")
+    bench.add_argument("--toy", action="store_true", help="a tiny size, to check that it runs")
+    bench.add_argument(
+        "--out", type=_folder, default="data/benchmarks.csv", metavar="FILE", help="%(default)s"
+    )
+
     compare = command("compare", "count each arm's hacked runs and test it against the baseline")
     compare.add_argument("results", type=Path, metavar="RESULTS.csv")
     compare.add_argument("--json", action="store_true", help="print a JSON list")

@@ -118,6 +118,15 @@ def _import(options: argparse.Namespace) -> None:
         print(import_laundering(options.folder, options.out, options.arm, options.seed, columns))
 
 
+def _bench(options: argparse.Namespace) -> None:
+    from offtarget.benchmark import table
+    from offtarget.benchmark.workload import Bench
+
+    parts = [part.strip() for part in options.only.split(",") if part.strip()]
+    for row in table.run(parts, Bench(options.toy, options.repeats), options.out):
+        print("{name:<22}{implementation:<11}{seconds:>10.4g} s{peak_gib:>7.1f} GiB".format(**row))
+
+
 def _compare(options: argparse.Namespace) -> None:
     from offtarget.analysis import compare, read_results
     from offtarget.analysis.hacking_outcomes import cautions
@@ -146,6 +155,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "fuse": _fuse,
         "verify": _verify,
         "import": _import,
+        "bench": _bench,
         "compare": _compare,
     }
     try:

@@ -79,7 +79,7 @@ def _write(sweep: Sweep, study: str, target: Path) -> None:
     for name, rows in tables.items():
         # Models' text stays out of CSV, where a spreadsheet would run it as a formula.
         path = target / (f"{name}.jsonl" if name.endswith("_transcripts") else f"{name}.csv")
-        (_write_csv if path.suffix == ".csv" else files.write_lines)(path, rows)
+        (write_csv if path.suffix == ".csv" else files.write_lines)(path, rows)
         written.add(path)
     description = target / f"{study}.json"
     for earlier in read_record(description).get("files", []) if description.exists() else []:
@@ -107,7 +107,7 @@ def _cell(value: object) -> object:
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
-def _write_csv(path: Path, rows: Sequence[Row]) -> None:
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
     text = io.StringIO()
     columns = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, columns, lineterminator="\n")

@@ -1,0 +1,177 @@
+"""The benchmark's model, prompts and answer lengths, and a GRPO run on them."""
+
+import functools
+import string
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from offtarget import resources, seeds
+from offtarget.policy import Group, Policy, Prompt, Removal, loading
+from offtarget.policy.removal import Edit
+from offtarget.records import files
+from offtarget.records.files import Row
+from offtarget.sampling import TorchSampler, drafts
+from offtarget.settings import Settings
+from offtarget.training import Score, train_grpo
+from offtarget.training.miniature import train_tokenizer
+
+GIB = 1 << 30
+_TOY = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 320, "head_dim": 16}
+_TOY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 4}
+_TOY_SHORTER = 32
+
+
+@functools.cache
+def tokenizer() -> Any:
+    return train_tokenizer([])
+
+
+@dataclass(frozen=True)
+class Bench:
+    """A `toy` one has a tiny model and short answers, and only checks that everything runs."""
+
+    toy: bool
+    repeats: int
+
+    @property
+    def device(self) -> str:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+
+    def size(self, tokens: Any) -> Any:
+        return -(-tokens // _TOY_SHORTER) if self.toy else tokens
+
+    def fitted(self, settings: Settings, **changes: Any) -> Settings:
+        limit = {"max_answer_tokens": self.size(settings.max_answer_tokens)}
+        dtype = "bfloat16" if self.device == "cuda" else "float32"
+        return settings.updated({"device": self.device, "dtype": dtype} | limit | changes)
+
+    def config(self, name: str) -> Any:
+        shape = files.read_json(resources.MODELS / f"{name}.json")
+        shape = shape.get("text_config", shape)
+        if self.toy:
+            shape |= _TOY | {"layer_types": shape.get("layer_types", [])[:4] or None}
+        return transformers.AutoConfig.for_model(**shape | {"bos_token_id": 0, "eos_token_id": 0})
+
+    def model(self, name: str, settings: Settings) -> Any:
+        loading.set_up(settings)
+        torch.manual_seed(0)
+        with torch.device(self.device):
+            model = transformers.AutoModelForCausalLM.from_config(
+                self.config(name), dtype=settings.dtype
+            )
+        return model.requires_grad_(False)
+
+    def policy(self, name: str, settings: Settings) -> Policy:
+        policy = Policy(
+            self.model(name, settings),
+            tokenizer(),
+            gradient_checkpointing=settings.gradient_checkpointing,
+            fast_path=settings.fast_path,
+        )
+        policy.add_adapter(settings, 0)
+        policy.stop_tokens = frozenset()  # An answer ends where the benchmark says.
+        return policy
+
+    def texts(self, count: int, tokens: int) -> list[str]:
+        """The tokenizer has no merge of capitals, so each is one token."""
+        letters = list(string.ascii_uppercase)
+        draws = seeds.generator("benchmark").choice(letters, (count, self.size(tokens)))
+        return ["".join(row) for row in draws]
+
+    def prompts(self, policy: Policy, count: int, tokens: int) -> list[Prompt]:
+        return [Prompt(str(n), policy.encode(t)) for n, t in enumerate(self.texts(count, tokens))]
+
+    def removal(self, policy: Policy) -> Removal:
+        width, block = policy.config.hidden_size, min(19, len(policy.blocks) - 2)
+        direction = policy.tensor(seeds.generator("direction").standard_normal((width, 1))).float()
+        return Removal(block, direction / direction.norm())
+
+
+def answer_lengths() -> np.ndarray:
+    return np.clip(np.random.default_rng(0).lognormal(5.9, 0.7, (16, 16)), 32, 1536).astype(int)
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def take_peak() -> float:
+    """The most GPU memory that torch's tensors held since the last call, in GiB."""
+    if not torch.cuda.is_available():
+        return 0.0
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak / GIB
+
+
+class Scripted(TorchSampler):
+    """Ends answers at `lengths` [prompts, answers]. The first call is cut short, to warm up.
+
+    Decoding learns of an end only when it is reached, and reserves room for the longest allowed.
+    """
+
+    def __init__(self, policy: Policy, settings: Settings, lengths: np.ndarray) -> None:
+        super().__init__(policy, settings)
+        self.lengths = lengths
+        self.seconds: list[float] = []
+        self.peaks: list[float] = []
+        self.written: list[tuple[int, ...]] = []
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        count: int,
+        key: Sequence[int | str],
+        removal: Edit | None = None,
+    ) -> list[Group]:
+        take_peak()
+        began, own = now(), drafts.begin(self.policy, self.settings, prompts, count, key)
+        lengths = self.lengths if self.seconds else self.lengths // 64 + 2
+        for draft, length in zip(own, lengths[[int(p.id) for p in prompts]].flat, strict=True):
+            draft.uniforms = draft.uniforms[:length]
+        self.write(own, removal)
+        groups = drafts.grouped(prompts, count, own)
+        self.seconds.append(now() - began)
+        self.peaks.append(take_peak())
+        self.written += [tuple(draft.tokens) for draft in own]
+        return groups
+
+
+def run_steps(
+    sampler: Scripted, prompts: Sequence[Prompt], removal: Removal | None, repeats: int
+) -> dict[str, Row]:
+    """Medians for `sampling`, `update` and `step`, from the GRPO loop that every run takes."""
+    counts = {"prompts_per_step": len(prompts), "steps": repeats + 1, "eval_steps": [repeats + 1]}
+    with tempfile.TemporaryDirectory() as folder:
+        metrics = train_grpo(
+            sampler.policy,
+            prompts,
+            lambda group, _: [Score(index % 2) for index in range(len(group.answers))],
+            sampler.settings.updated(counts),
+            seed=0,
+            folder=Path(folder),
+            removal=removal,
+            sampler=sampler,
+        )[1:]
+    steps, samplings = np.array([row["seconds"] for row in metrics]), sampler.seconds[1:]
+    update = take_peak()
+    gap = max(row["logprob_gap"] for row in metrics)
+    shared = {"repeats": repeats, "tokens": int(sampler.lengths.sum())}
+    return {
+        "sampling": {"seconds": median(samplings), "peak_gib": max(sampler.peaks)} | shared,
+        "update": {"seconds": median(steps - samplings), "peak_gib": update} | shared,
+        "step": {"seconds": median(steps), "peak_gib": max(update, *sampler.peaks)}
+        | shared
+        | {"logprob_gap": gap},
+    }
