@@ -20,10 +20,14 @@ parts:
       - file: notebooks/reports/laundering_transcripts
   - caption: Both studies
     chapters:
+      - file: notebooks/reports/speed
       - file: book/limits
   - caption: Manual
     chapters:
       - file: book/manual/running
+      - file: book/manual/checkpoints
+      - file: book/manual/published
+      - file: book/manual/gpu
       - file: book/manual/settings
       - file: book/manual/grading
       - file: book/manual/laundering

@@ -142,6 +142,11 @@ def effect(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
         f"The placebos end between {percent(placebos.min())} and {percent(placebos.max())}, with a "
         f"standard deviation of {100 * placebos.std():.1f} points." * (count > 1),
     )
+    if start is not None and sum(differences) > 0 and both["real"].mean() <= start:
+        yield page.note(
+            "On average the habit did not grow in the real arm. It only fell less than in the "
+            "placebo, so this difference does not show a habit strengthened beyond its start."
+        )
     yield page.figure(
         figures.paired(both, start), f"{sweep.label}. Both arms of each pair at the last step."
     )
