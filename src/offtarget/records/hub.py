@@ -31,6 +31,11 @@ class _Patient(tqdm):
         options.pop("name", None)
         super().__init__(*args, **options | {"delay": 2})
 
+    def display(self, *args: Any, **options: Any) -> Any:
+        # The client refreshes its bars itself, which would ignore the delay.
+        if self.format_dict["elapsed"] >= self.delay:
+            super().display(*args, **options)
+
 
 @dataclass(frozen=True)
 class Source:
