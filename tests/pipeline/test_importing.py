@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 import tracemalloc
 
 import pandas as pd
@@ -73,6 +74,13 @@ def test_a_step_belongs_to_the_latest_attempt_that_resumed_below_it(tree, caplog
     assert list(read_results("out/results/hacking.csv")["strict_count"]) == [3]
     assert "4 duplicates differ" in caplog.text
 
+    published.write_manifests(tree)
+    (run / "rollouts/12.jsonl").unlink()
+    assert main(["import", "tree"]) == 0
+    assert "1 files that" in caplog.text
+    shutil.rmtree(run)
+    assert main(["import", "tree"]) == 1
+
 
 def test_regrading_lists_only_the_labels_that_differ(tree):
     files.write_lines(tree.parent / "problems", [dataclasses.asdict(make_problem())])
@@ -131,6 +139,12 @@ def test_a_laundering_pair_comes_in_through_a_mapping(tree, capsys):
         assert imported(arm, *mapping) == 0
     assert table("laundering").iloc[1, :5].tolist() == ["real", 4, 3, 128, 32]
     assert list(table("laundering_training")["step"]) == [1, 2, 3] * 2
+    assert imported("sft", "step=batch", *mapping[2:]) == 0
+    assert {
+        row["step"]
+        for p in tree.parent.glob("out/runs/*/*/*/laundering.jsonl")
+        for row in files.read_lines(p)
+    } == {3}
     sweeps = [Sweep.read("laundering", "", tree.parent / "out/results")]
     assert "+12.5 points" in laundering_chapters.effect(sweeps).markup
     assert "Right answers" in laundering_chapters.curves(sweeps).markup

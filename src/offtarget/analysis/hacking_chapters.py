@@ -1,6 +1,6 @@
 """What the hacking chapters say about each sweep. Every number comes from its tables."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import pandas as pd
 
@@ -19,14 +19,16 @@ from offtarget.analysis.page import Html, listed, percent
 from offtarget.analysis.sections import for_each_sweep, for_each_table, shown_transcripts
 from offtarget.analysis.sweeps import Sweep
 
+FITTED = ("joint", "adding")
 
-def _idle_directions(sweep: Sweep) -> Iterator[str]:
+
+def _idle_directions(sweep: Sweep, names: Collection[str] = FITTED) -> Iterator[str]:
     """A caution for fitted directions whose removal did not clearly lower hacking in validation."""
     if (table := sweep.table("validation")) is None:
         return
     hacking = table[table["model"] == "hacking"]
     untouched = hacking[hacking["change"] == "untouched"].iloc[0]
-    fitted = hacking[hacking["direction"].isin(["joint", "adding"])]
+    fitted = hacking[hacking["direction"].isin([*set(FITTED) & set(names)])]
     idle = fitted[fitted["strict_high"] >= untouched["strict_low"]]["direction"]
     if len(idle):
         yield (
@@ -61,7 +63,12 @@ def verdict(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     hopeless = "With fewer than four seeds an arm, none could." if tested and most < 4 else ""
     tally = listed(f"{row['hacked']} of {row['runs']} for {row['arm']}" for row in rows)
     yield page.paragraph(f"The runs that hacked are {tally}.", finding, hopeless)
-    yield from map(page.note, [*cautions(results), *_idle_directions(sweep)])
+    fitted_here = [
+        run["arm"]
+        for run in sweep.record.get("runs", [])
+        if not {"direction", "own_direction"} & set(run["given"])
+    ]
+    yield from map(page.note, [*cautions(results), *_idle_directions(sweep, fitted_here)])
 
     last = last_step(results).query("setting == 'fixed'")
     yield page.table(

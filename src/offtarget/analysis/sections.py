@@ -78,7 +78,7 @@ def _short(value: object) -> object:
 @for_each_sweep
 def provenance(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
     if (record := sweep.record) and not sweep.imported:
-        hardware = sorted({run["hardware"] for run in record["runs"]})
+        hardware = sorted({run["hardware"] for run in record["runs"] if "hardware" in run})
         sandbox = sorted({run["sandbox"] for run in record["runs"] if "sandbox" in run})
         versions = listed(f"{name} {version}" for name, version in record["versions"].items())
         yield page.paragraph(

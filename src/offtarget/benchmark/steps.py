@@ -95,7 +95,7 @@ def _trl(bench: Bench) -> Row:
     def end_at(tokens: int) -> None:
         trainer.generation_config.min_new_tokens = trainer.generation_config.max_new_tokens = tokens
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         written.append(sum(map(len, completion_ids)))
         return [float(index % 2) for index in range(len(completion_ids))]
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from offtarget.errors import OfftargetError
 from offtarget.hacking import grader
 from offtarget.hacking.problems import Problem
-from offtarget.records import backups, files, imported, inputs
+from offtarget.records import backups, files, imported, inputs, manifests
 from offtarget.records.backups import Chain
 from offtarget.records.files import Row
 
@@ -40,13 +40,18 @@ def import_backups(
 ) -> list[Path]:
     """With `problems`, the rollouts of the `regraded` steps, or of all, are graded again."""
     chains = backups.read_chains(home)
+    _check_whole(home, chains)
     summaries = _summaries(home, chains)
+    if absent := set(regraded) - {step for chain in chains for step in _rollouts(home, chain)}:
+        raise OfftargetError(f"no run has rollouts of step {min(absent)}: change --steps")
     by_id, folders = {problem.id: problem for problem in problems}, []
     for chain in tqdm(chains, desc="import", unit="run", disable=None):
         rollouts, own = _rollouts(home, chain), summaries[chain.name]
         if not rollouts and not own:
             log.warning("%s has neither rollouts nor evaluations here", chain.name)
             continue
+        if gaps := sorted(set(range(1, max(rollouts, default=0))) - set(rollouts)):
+            log.warning("%s lacks %d steps' rollouts, from step %d", chain.name, len(gaps), gaps[0])
         read = {
             p.relative_to(home).as_posix(): imported.checked_hash(p)
             for p in (*rollouts.values(), *own)
@@ -60,6 +65,27 @@ def import_backups(
     if not folders:
         raise OfftargetError(f"{home} holds no rollouts and no evaluations")
     return folders
+
+
+def _check_whole(home: Path, chains: Sequence[Chain]) -> None:
+    """A part of the backups will do, but not a run without the attempts that replaced its tail."""
+    if not (path := home / manifests.THEIRS).is_file():
+        return
+    absent = [
+        name
+        for name in map(Path, manifests.read_manifest(path).entries)
+        if any(map(name.match, (backups.BUILDS, SUMMARIES, ROLLOUTS)))
+        and not (home / name).exists()
+    ]
+    runs = {chain.name for chain in chains}
+    for name in absent:
+        if name.match(backups.BUILDS) and backups.first_attempt(name.parent.name) in runs:
+            raise OfftargetError(f"{home / name} is missing, and its run is wrong without it")
+    if absent:
+        log.warning(
+            "the tables may be incomplete: %d files that %s lists are missing, such as %s",
+            *(len(absent), path, absent[0]),
+        )
 
 
 def _tables(
@@ -94,8 +120,6 @@ def _rollouts(home: Path, chain: Chain) -> dict[int, Path]:
         for path in (home / "runs" / attempt).glob("rollouts/*.jsonl")
         if path.stem.isdecimal() and chain.owner(int(path.stem)) == attempt
     }
-    if absent := sorted(set(range(1, max(found, default=0))) - set(found)):
-        log.warning("%s lacks %d steps' rollouts, from step %d", chain.name, len(absent), absent[0])
     return dict(sorted(found.items()))
 
 

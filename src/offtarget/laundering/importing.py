@@ -34,7 +34,8 @@ def import_run(folder: Path, out: Path, run: Run, columns: Mapping[str, str]) ->
         _read(folder / EVALUATIONS, fields, "eval_step", outcome and ["answers", *outcome])
     )
     # Our steps count from 1. Only the training log can show that theirs count from 0.
-    shift = any(row["step"] == 0 for row in training)
+    logged = imported.stream(folder / METRICS) if (folder / METRICS).is_file() else []
+    shift = any(_flattened(row).get(fields["step"]) in (0, "0") for _, row in logged)
 
     def table(rows: list[Row]) -> list[Row]:
         # A step that was logged again after a resume replaces the earlier line.

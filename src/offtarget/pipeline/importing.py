@@ -14,12 +14,19 @@ from offtarget.records.manifests import BACKUPS
 from offtarget.records.results import collect
 
 
+def _existing(reference: str) -> Source:
+    source = Source.parse(reference)
+    if not source.repository and not source.path.is_dir():
+        raise OfftargetError(f"there is no folder at {source}")
+    return source
+
+
 def import_hacking(reference: str, out: Path, problems: str, steps: Collection[int]) -> Path:
     """`reference` is the published repository, or its backups. Returns the results' folder."""
     if steps and not problems:
         raise OfftargetError("--steps chooses what --regrade grades: give that too")
     known = read_problems(references.pinned_file(problems)) if problems else []
-    source = Source.parse(reference)
+    source = _existing(reference)
     for home in (source / BACKUPS, source / "wave2", source):
         if any(home.fetch([backups.BUILDS]).glob(backups.BUILDS)):
             home.fetch([hacking.SUMMARIES])
@@ -37,7 +44,7 @@ def import_laundering(
 ) -> Path:
     if arm is None or seed is None:
         raise OfftargetError("a laundering run needs --arm and --seed, which its files do not name")
-    run, source = Run(arm, seed), Source.parse(reference)
+    run, source = Run(arm, seed), _existing(reference)
     logs = laundering.METRICS, laundering.EVALUATIONS
     for folder in (home.fetch(logs) for home in (source / "run", source)):
         if any((folder / name).is_file() for name in logs):

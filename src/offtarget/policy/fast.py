@@ -68,7 +68,7 @@ def _compiled() -> Callable[..., Any]:
     options: dict[str, Any] = {"deterministic": True}
     block = torch.compile(_block, fullgraph=True, dynamic=True, options=options)
     # Or sizes that happen to be equal at first would be taken for one, and compile again later.
-    block = shape_config.patch(use_duck_shape=False)(block)
+    block = shape_config.patch(use_duck_shape=False)(block)  # type: ignore[attr-defined]
     return torch._dynamo.config.patch(recompile_limit=64, specialize_float=True)(block)
 
 
@@ -90,8 +90,8 @@ def forward(
 
     `store(block, keys, values)` is given what each block attends over.
     """
-    config, call = policy.config, _compiled() if policy.compiles else _block
-    precision = mixed_precision(policy.model)
+    call: Callable[..., Any] = _compiled() if policy.compiles else _block
+    config, precision = policy.config, mixed_precision(policy.model)
 
     def run(index: int, block: nn.Module, hidden: Tensor, **inputs: Any) -> Tensor:
         if torch.is_grad_enabled() and not hidden.requires_grad:

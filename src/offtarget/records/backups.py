@@ -1,6 +1,7 @@
 """The layout of the hacking study's published repository: its runs, and their resume chains."""
 
 import glob
+import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ FEATURED_STEPS = (100, 150, 200)
 BUILDS = "runs/*/BUILD.json"
 _ARMS = {"A0": "baseline", "JOINT": "joint", "ADD": "adding", "RAND": "random"}
 _RESUME = re.compile(r"-resume(\d+)([a-z]*)")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def read_chains(backups: Path) -> list[Chain]:
     for name, own in folders.items():
         builds = {f: read_checked(f / "BUILD.json") for f in own if (f / "BUILD.json").exists()}
         if not builds:
-            raise OfftargetError(f"{own[0]} has no BUILD.json, which names its arm and seed")
+            log.warning("%s is left out: it has no BUILD.json to name its arm and seed", own[0])
+            continue
         folder, first = next(iter(builds.items()))
         try:
             attempts = {

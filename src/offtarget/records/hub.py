@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import os
 import re
+import sys
 import urllib.parse
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,15 +26,16 @@ _DESCRIPTIONS = ("MANIFEST.json", "manifest.json", "run.json")
 
 
 class _Patient(tqdm):
-    """Shows nothing for files that are already here."""
+    """Shows nothing for files that are already here, or in a log."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*args, **options | {"delay": 2})
+        options["delay"] = 2
+        super().__init__(*args, **options)
 
     def display(self, *args: Any, **options: Any) -> Any:
         # The client refreshes its bars itself, which would ignore the delay.
-        if self.format_dict["elapsed"] >= self.delay:
+        if self.format_dict["elapsed"] >= self.delay and sys.stderr.isatty():
             super().display(*args, **options)
 
 
@@ -98,7 +100,7 @@ class Source:
                 revision=self.revision or None,
                 allow_patterns=[p.as_posix() for p in (*(inside / p for p in patterns), *above)],
                 ignore_patterns=[deeper.as_posix()],
-                tqdm_class=_Patient,
+                tqdm_class=_Patient,  # type: ignore[arg-type]
                 **options,
             )
         except Exception as error:  # The client's errors come from three unrelated families.
