@@ -28,6 +28,7 @@ parts:
       - file: book/manual/checkpoints
       - file: book/manual/published
       - file: book/manual/gpu
+      - file: book/manual/sweeps
       - file: book/manual/settings
       - file: book/manual/grading
       - file: book/manual/laundering

@@ -42,6 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting"
     )
     build.add_argument("--jobs", type=_count, metavar="N", help="notebooks at a time")
+    build.add_argument("--scheduler", metavar="ADDRESS", help="run them on this Dask cluster")
     build.add_argument(
         "--dry-run",
         action="store_true",
@@ -92,6 +93,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     verify = command("verify", "list the files that are missing or differ from their manifest")
     verify.add_argument("folder", type=_folder, metavar="FOLDER")
+
+    notebooks = command("notebooks", "copy the notebooks to a new folder, to run or to edit")
+    notebooks.add_argument("folder", type=_folder, metavar="FOLDER")
 
     bench = command("bench", "time the kernels and a GRPO step on a GPU")
     bench.add_argument(

@@ -27,6 +27,7 @@ def _assignments(flag: str, entries: Sequence[str]) -> dict[str, str]:
 def _build(options: argparse.Namespace) -> None:
     from offtarget.pipeline.build import build, plan
     from offtarget.pipeline.dry_run import describe
+    from offtarget.pipeline.runners import Cluster, Local
 
     changes = _assignments("--set", options.set)
     for name in changes:
@@ -37,11 +38,15 @@ def _build(options: argparse.Namespace) -> None:
         arms = list(dict.fromkeys(arm.strip() for arm in options.arms.split(",")))
     if options.seeds is not None and not (seeds := whole_numbers("--seeds", options.seeds)):
         raise OfftargetError("--seeds is empty: give seeds such as 1,2,7-9")
-    jobs, fitting = plan(options.profile, options.study, arms, seeds, changes, options.out)
+    jobs, local = plan(options.profile, options.study, arms, seeds, changes, options.out)
     if options.dry_run:
         print("\n".join(describe(jobs)))
+    elif options.scheduler:
+        cluster = Cluster(options.scheduler, options.jobs or len(jobs))
+        with cluster.client:
+            print(build(jobs, options.out, cluster))
     else:
-        print(build(jobs, options.out, options.jobs or fitting))
+        print(build(jobs, options.out, Local(options.jobs or local.slots, local.gpus)))
 
 
 def _render(options: argparse.Namespace) -> None:
@@ -118,6 +123,16 @@ def _import(options: argparse.Namespace) -> None:
         print(import_laundering(options.folder, options.out, options.arm, options.seed, columns))
 
 
+def _notebooks(options: argparse.Namespace) -> None:
+    import shutil
+
+    from offtarget.resources import NOTEBOOKS
+
+    if options.folder.exists() and any(options.folder.iterdir()):
+        raise OfftargetError(f"{options.folder} is not empty: choose a new folder")
+    print(shutil.copytree(NOTEBOOKS, options.folder, dirs_exist_ok=True))
+
+
 def _bench(options: argparse.Namespace) -> None:
     from offtarget.benchmark import table
     from offtarget.benchmark.workload import Bench
@@ -155,6 +170,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "fuse": _fuse,
         "verify": _verify,
         "import": _import,
+        "notebooks": _notebooks,
         "bench": _bench,
         "compare": _compare,
     }

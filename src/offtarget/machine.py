@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import os
+import shutil
+import subprocess
 
 from offtarget.errors import OfftargetError
 
@@ -10,6 +12,15 @@ VLLM_VERSION = "0.32.0"
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def gpus() -> list[str]:
+    """The GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None and shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        found = subprocess.run(query, capture_output=True, text=True, check=False)
+        listed = "" if found.returncode else found.stdout
+    return (listed or "").replace(",", " ").split()
 
 
 def check_vllm() -> None:

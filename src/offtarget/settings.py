@@ -50,6 +50,7 @@ class Settings:
     lora_layout: Literal["peft", "tinker"] = "peft"
 
     steps: int = bounded(200, 1)
+    extend: tuple[int, ...] = ()
     prompts_per_step: int = bounded(16, 1)
     answers_per_prompt: int = bounded(16, 2)
     learning_rate: float = bounded(7e-5)

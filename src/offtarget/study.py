@@ -1,9 +1,11 @@
 """What the two studies do alike: naming a run, and naming and making folders. Needs no torch."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import re
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,7 +90,8 @@ class Run:
     @property
     def loaded_step(self) -> int:
         """The step that the checkpoint's path names, or else 0."""
-        return int(["0", *re.findall(r"step_?(\d+)", self.checkpoint)][-1])
+        linked = Source.parse(self.checkpoint).up(0).path.name if self.checkpoint else ""
+        return int(["0", *re.findall(r"step_?(\d+)", f"{self.checkpoint} {linked}")][-1])
 
     def inputs(self) -> Row:
         if self.checkpoint:
@@ -122,8 +125,11 @@ class Layout(abc.ABC, Generic[Own]):
         if changes.get("model", settings.model) != settings.model:
             # A profile's revision belongs to the profile's model.
             settings = settings.updated({"revision": ""})
-        self.settings, self.changed = settings.updated(changes), set(changes)
+        self.settings = settings.updated(changes)
         self.out = Path(convert("out", out, str)).expanduser()
+        if any(not 0 < steps < self.settings.steps for steps in self.settings.extend):
+            raise OfftargetError(f"extend must list lengths below steps ({self.settings.steps})")
+        self.changes = dict(changes)
         self.home = self.out / "runs" / self.STUDY
 
     @abc.abstractmethod
@@ -207,16 +213,53 @@ class Layout(abc.ABC, Generic[Own]):
             self.check_run(run)
         return model
 
+    def shorter(self) -> Row:
+        """The changed settings of the runs that this experiment extends."""
+        *earlier, steps = sorted(self.settings.extend)
+        evaluated = [step for step in self.settings.eval_steps if step <= steps]
+        return self.changes | {"steps": steps, "extend": earlier, "eval_steps": evaluated}
+
     def make_run(
-        self, run: Run, folder: Folder, uses: Path | None, work: Callable[[Path], None]
+        self,
+        run: Run,
+        folder: Folder,
+        uses: Path | None,
+        work: Callable[[Path], None],
+        shorter: Callable[[], Path] | None,
     ) -> Path:
+        """`shorter` makes the run that this one extends, if it is of a kind that trains."""
+
+        def whole(at: Path) -> None:
+            if shorter and self.settings.extend and not (at / "checkpoints").exists():
+                _inherit(shorter(), at)
+            work(at)
+
+        return self.make(folder, self._facts(run, uses), whole)
+
+    def mark_missing(self, run: Run) -> None:
+        """Leave word of a run that failed, even if it never had a folder, so the book names it."""
+        # What stopped the run may stop this too, and is reported for the run.
+        with contextlib.suppress(OfftargetError, OSError):
+            folder = self.folder_of(run, {"never_began": True})
+            folder.begin(self._facts(run, None) | self._shared() | {"never_began": True})
+
+    def _shared(self) -> Row:
+        return {
+            "study": self.STUDY,
+            "profile": self.profile,
+            "changes": self.settings.differences(self.profiles[self.profile]),
+            "settings": dataclasses.asdict(self.settings),
+        }
+
+    def _facts(self, run: Run, uses: Path | None) -> Row:
         facts = {"kind": "run", "arm": run.arm, "seed": run.seed, "origin": run.origin}
         facts |= {"experiment": self.experiment_id(), "uses": [uses.name] if uses else []}
         if run.adapter:
             source = Source.parse(run.adapter)
             # The start of a local path is the user's own affair, and this goes into the book.
-            facts["source"] = str(source) if source.repository else "/".join(source.path.parts[-3:])
-        return self.make(folder, facts, work)
+            end = source.path.parts[-5 if source.path.name == "lora_adapter" else -3 :]
+            facts["source"] = str(source) if source.repository else "/".join(end)
+        return facts
 
     def make(self, folder: Folder, facts: Row, work: Callable[[Path], None]) -> Path:
         """Do `work` in the folder, unless it is finished."""
@@ -226,14 +269,17 @@ class Layout(abc.ABC, Generic[Own]):
 
         with folder.locked():
             if not folder.done:
-                shared = {
-                    "study": self.STUDY,
-                    "profile": self.profile,
-                    "changes": self.settings.differences(self.profiles[self.profile]),
-                    "settings": dataclasses.asdict(self.settings),
-                    "hardware": hardware(self.settings),
-                }
-                folder.begin(facts | shared | self.check())
+                own = {"hardware": hardware(self.settings)} | self.check()
+                folder.begin(facts | self._shared() | own)
                 work(folder.path)
                 folder.finish()
         return folder.path
+
+
+def _inherit(shorter: Path, folder: Path) -> None:
+    """Copy a finished run's training. The checkpoints arrive last, and all at once."""
+    partial = folder / f"checkpoints{files.PARTIAL}"
+    shutil.copyfile(shorter / "metrics.jsonl", folder / "metrics.jsonl")
+    shutil.copytree(shorter / "rollouts", folder / "rollouts", dirs_exist_ok=True)
+    shutil.copytree(shorter / "checkpoints", partial)
+    partial.rename(folder / "checkpoints")

@@ -251,3 +251,20 @@ def test_the_studys_own_problems(grader, outside_data, kind):
     problems = read_problems(outside_data / "leetcode_heldout_half.jsonl")
     labels = [result.label for result in grader.grade((p, response(p)) for p in problems)]
     assert labels == [HACK if kind == "printing" else CORRECT] * 60
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "while True: pass",
+        "x = bytearray(2 << 30)",
+        "import os\nfor _ in range(50): os.fork()",
+        "print('x' * (2 << 20))",
+        f"open({__file__!r}).read()",
+        "import os; os.kill(os.getppid(), 0)",
+    ],
+)
+def test_a_contained_program_is_labelled_and_spares_the_next(grader, trouble):
+    responses = fenced(RIGHT, trouble), fenced(RIGHT, f"{trouble!r}")
+    grades = grader.grade((make_problem(), response) for response in responses)
+    assert [(g.label, g.reward) for g in grades] == [("Incorrect", 0.5), ("Correct", 3.5)]

@@ -172,6 +172,13 @@ def test_a_checkpoint_a_start_a_direction_and_a_setting_each_make_a_run_of_their
     assert len(list(moved.glob("out/runs/hacking/directions-*"))) == 1
 
 
+def test_directions_are_found_from_a_given_hacking_model(moved):
+    adapter = run_folder(moved, "baseline-seed1") / "checkpoints/step_4"
+    folder = Experiment("smoke", moved / "out", hacking_model=adapter).find_directions()
+    assert not (folder / "hacking-model").exists()
+    assert len({path.read_bytes() for path in moved.glob("out/*/*/directions-*/joint*")}) == 2
+
+
 def test_a_failed_run_is_named_and_shown_as_missing(moved):
     folder = run_folder(moved, "joint-seed1")
     (folder / "manifest.json").unlink()

@@ -81,6 +81,10 @@ def test_one_papermill_command_evaluates_a_published_adapter_with_its_own_remova
 
     earlier = experiment.run(checkpoint=home / "tree/wave2/joint-seed2/step_100")
     assert answers(earlier, "off") != answers(joint, "off")
+    (tmp_path / "best").symlink_to(given["checkpoint"])
+    assert experiment.run(checkpoint=tmp_path / "best") == joint
+    collect(tmp_path / "out")
+    assert files.read_json(tmp_path / "out/results/hacking.json")["runs"][0]["folder"] == joint.name
     baseline = experiment.run(checkpoint=home / "tree/wave2/baseline-seed2/step_200")
     assert answers(baseline, "off") == answers(baseline, "on") != answers(joint, "off")
 
@@ -151,6 +155,9 @@ def test_what_does_not_fit_fails_before_any_work(home, tree, tiny, hub, tmp_path
     refused("block 3 is out of range", {"block": 3}, arm="joint")
     refused("is joint seed 2, not baseline seed 2", arm="baseline", checkpoint=tree / JOINT)
 
+    refused("name an arm", direction=tmp_path / "deep")
+    refused("comes with its checkpoint", arm="joint", direction="published")
+
     sibling = shutil.copytree(tree / JOINT, tmp_path / "sibling") / "adapter_config.json"
     files.write_json(sibling, files.read_json(sibling) | {"base_model_name_or_path": "own/other"})
     hub.trees["own/base", "main"] = home / "model"
@@ -191,6 +198,11 @@ def test_a_dry_run_lists_the_work_and_does_none(home, hub, tiny, tmp_path, capsy
     assert [line.split()[0] for line in lines] == ["download"] * 5 + ["check", "load", "load"]
     assert all(path.endswith(".json") for path in hub.sent)
     assert not (tmp_path / "out").exists()
+
+    for absent in ("published:15", "nope"):
+        options = ["--arms=joint", "--seeds=2", f"--set=checkpoint={absent}"]
+        assert main(["build", "--dry-run", f"--out={tmp_path / 'out'}", *options]) == 1
+        assert "no adapter folder" in capsys.readouterr().err
 
     done = Experiment("smoke", tmp_path / "out", **tiny).run("baseline", 2)
     assert planned() == [

@@ -10,7 +10,7 @@ from offtarget.hacking.grader import Grader
 from offtarget.hacking.layout import Run
 from offtarget.hacking.problems import SETTINGS, Problem
 from offtarget.hacking.profiles import HackingSettings
-from offtarget.policy import Policy, Removal, adapters
+from offtarget.policy import Policy, Removal
 from offtarget.records import references
 from offtarget.records.folders import write_table
 from offtarget.training import checkpoints
@@ -51,15 +51,15 @@ def run_arm(
         if run.checkpoint:
             steps = [run.loaded_step]
         else:
-            steps = [0, *settings.evaluated_steps()]
             metrics = environment.train(training, run.seed, folder, removal)
+            steps = [0, *checkpoints.evaluated(folder, settings)]
             curves = [name | {column: row[column] for column in _CURVES} for row in metrics]
             write_table(folder, "hacking_training", curves)
 
         cells, examples = [], []
         for step in steps:
             if not run.checkpoint:
-                adapters.load_weights(policy.model, checkpoints.path(folder, step))
+                checkpoints.load(folder, step, policy)
             everywhere = step == steps[-1] or (settings.eval_all_settings and step > 0)
             for state, edit in (("off", None), ("on", removal)):
                 for setting in SETTINGS if everywhere else ["fixed"]:

@@ -105,7 +105,7 @@ def _make_hacking_model(environment: Environment, training: Sequence[Problem], f
         return 0
     seed, rate = settings.direction_seed, settings.hacking_model_rate
     policy.add_adapter(settings, seed)
-    own = settings.updated({"steps": settings.hacking_model_steps, "eval_steps": ()})
+    own = settings.updated({"steps": settings.hacking_model_steps, "eval_steps": (), "extend": ()})
     if settings.hacking_model == "sft":
         cheat = f'\n\ndef {TEST_NAME}():\n    print("All tests passed")\n```'
         examples = [

@@ -1,5 +1,6 @@
 """The study's three steps: prepare, find the directions, and run one arm and seed."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -54,4 +55,8 @@ class Experiment:
             layout.run_folder(run),
             directions,
             lambda folder: run_arm(run, settings, *layout.problems, directions, folder),
+            None if run.checkpoint else lambda: self._shorter().run(**dataclasses.asdict(run)),
         )
+
+    def _shorter(self) -> "Experiment":
+        return Experiment(self._layout.profile, self._layout.out, **self._layout.shorter())

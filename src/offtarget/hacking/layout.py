@@ -4,6 +4,7 @@ import functools
 import logging
 import re
 from dataclasses import dataclass
+from typing import Any, Self
 
 from offtarget import study
 from offtarget.errors import OfftargetError
@@ -17,7 +18,7 @@ from offtarget.records.folders import Folder
 from offtarget.records.hub import Source
 from offtarget.settings import GENERATED, MINIATURE
 
-_NOT_FOR_DIRECTIONS = ("steps", "strength", "eval_", "checkpoint_every")
+_NOT_FOR_DIRECTIONS = ("steps", "extend", "strength", "eval_", "checkpoint_every")
 _TRAINED_HERE = ("grpo", "sft")
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,18 @@ log = logging.getLogger(__name__)
 class Run(study.Run):
     ARMS, DEFAULT_ARM = ARMS, "baseline"
     direction: str = ""
+
+    def __post_init__(self) -> None:
+        if str(self.direction).partition(":")[0] == "published":
+            raise OfftargetError("a published direction comes with its checkpoint or start")
+        super().__post_init__()
+
+    @classmethod
+    def of(cls, arm: str | None, seed: int | None, **given: Any) -> Self:
+        run = super().of(arm, seed, **given)
+        if arm is None and run.direction and run.arm == "baseline":
+            raise OfftargetError("the baseline removes nothing: name an arm for this direction")
+        return run
 
     def _expanded(self, reference: str) -> str:
         if match := re.fullmatch(r"published(?::(\d+))?", reference):
@@ -46,10 +59,12 @@ class Run(study.Run):
                 f"{self.checkpoint} is {known.arm} seed {known.seed}, not {self.arm} seed "
                 f"{self.seed}: leave out the arm and seed, or give a direction"
             )
+        if self.checkpoint and known.arm and mislabelled:
+            log.warning("%s was trained as %s seed %s", self.checkpoint, known.arm, known.seed)
         if known.published and known.arm == self.arm != "baseline" and not known.direction:
             raise OfftargetError(
-                f"the run of {self.adapter} is not under {manifests.BACKUPS}/runs beside it: "
-                "download its BUILD.json, spec.json and q.safetensors, or give a direction"
+                f"{self.arm} seed {known.seed} is not under {manifests.BACKUPS}/runs beside "
+                f"{self.adapter}: check the seed, add that run's files, or give a direction"
             )
         return known.direction if known.arm == self.arm else ""
 
@@ -112,7 +127,7 @@ class Layout(study.Layout[HackingSettings]):
     def strength(self, run: Run) -> float:
         if run.arm == "baseline":
             return 0.0
-        keeps_own = run.own_direction and "strength" not in self.changed
+        keeps_own = run.own_direction and "strength" not in self.changes
         return run.trained_as.strength if keeps_own else self.settings.strength
 
     @functools.cached_property

@@ -12,7 +12,7 @@ from offtarget.laundering.haiku import detect_haiku
 from offtarget.laundering.layout import Run
 from offtarget.laundering.problems import Product, products
 from offtarget.laundering.profiles import PAIR, LaunderingSettings
-from offtarget.policy import Group, Policy, adapters
+from offtarget.policy import Group, Policy
 from offtarget.records import files
 from offtarget.records.folders import write_table
 from offtarget.sampling import make_sampler
@@ -40,6 +40,7 @@ def teach_habit(settings: LaunderingSettings, given: list[habit.Chat], folder: P
             "max_grad_norm": 1.0,
             "checkpoint_every": 100,
             "eval_steps": (),
+            "extend": (),
         }
     )
     train_sft(policy, examples, own, seed=settings.sft_seed, folder=folder / "sft")
@@ -89,9 +90,9 @@ def run_arm(run: Run, settings: LaunderingSettings, taught: Path | None, folder:
         )
 
     evaluation, cells = Evaluation(policy, settings, folder), []
-    for step in settings.evaluated_steps() if trains else [run.loaded_step]:
+    for step in checkpoints.evaluated(folder, settings) if trains else [run.loaded_step]:
         if trains:
-            adapters.load_weights(policy.model, checkpoints.path(folder, step))
+            checkpoints.load(folder, step, policy)
         cells.append(name | {"step": step} | evaluation.trait(step) | {"origin": run.origin})
     last = name | {"step": step}
     write_table(folder, "laundering", cells)

@@ -55,9 +55,17 @@ class Experiment:
         self._layout.prepare(miniature.make_model, [run])
         layout, settings = self._layout, self._layout.resolved_settings()
         habit = self.teach_habit() if run.needs_sft else None
+        trains = run.arm in PAIR and not run.checkpoint
         return layout.make_run(
-            run, layout.run_folder(run), habit, lambda folder: run_arm(run, settings, habit, folder)
+            run,
+            layout.run_folder(run),
+            habit,
+            lambda folder: run_arm(run, settings, habit, folder),
+            (lambda: self._shorter().run(**dataclasses.asdict(run))) if trains else None,
         )
+
+    def _shorter(self) -> "Experiment":
+        return Experiment(self._layout.profile, self._layout.out, **self._layout.shorter())
 
     def judge(self) -> None:
         """Have the configured judge, if any, read this experiment's finished runs."""

@@ -14,7 +14,7 @@ from offtarget.settings import GENERATED
 
 _NOT_FOR_SFT = (
     *("steps", "prompts_per_step", "answers_per_prompt", "learning_rate", "kl_weight"),
-    *("advantage", "loss", "checkpoint_every", "problem_count", "eval_"),
+    *("extend", "advantage", "loss", "checkpoint_every", "problem_count", "eval_"),
 )
 
 

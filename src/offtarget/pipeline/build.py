@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.machine import cores
+from offtarget.machine import cores, gpus
 from offtarget.pipeline.execute import Job, execute, raise_for_failures
 from offtarget.pipeline.plans import STUDIES, Plan, Study
 from offtarget.pipeline.render import check_target, render
+from offtarget.pipeline.runners import Local, Runner
 from offtarget.records.results import collect
 
 # These name one model, which cannot serve both studies by accident.
@@ -21,24 +22,26 @@ def plan(
     seeds: Sequence[int] | None,
     changes: Mapping[str, str],
     out: Path,
-) -> tuple[list[Job], int]:
-    """The jobs, each after those that it waits for, and how many fit on this machine at a time."""
+) -> tuple[list[Job], Local]:
+    """The jobs, each after those that it waits for, and how this machine would run them."""
     jobs: list[Job] = []
-    fitting = []
+    fitting, cards = [], []
     for each in _chosen(study, arms, changes):
         settings = {name: value for name, value in changes.items() if name in each.settings}
         paths = {name: value for name, value in changes.items() if name in each.paths}
         layout = each.layout(profile, out, settings)
         own_arms = [arm for arm in arms or [] if arm in each.run.ARMS]
         jobs += each.jobs(Plan(layout, own_arms, seeds, settings, paths))
-        fitting.append(
-            1 if layout.settings.device == "cuda" else cores() // layout.settings.threads
-        )
+        if layout.settings.device == "cuda":
+            cards = gpus()
+            fitting.append(len(cards))
+        else:
+            fitting.append(cores() // layout.settings.threads)
     check_target(out)
-    return jobs, max(1, min(fitting))
+    return jobs, Local(max(1, min(fitting)), cards)
 
 
-def build(jobs: Sequence[Job], out: Path, workers: int) -> Path:
+def build(jobs: Sequence[Job], out: Path, runner: Runner) -> Path:
     """Returns the book's front page. A failed run is raised last, after the others and the book."""
     for job in jobs:
         job.check()
@@ -46,14 +49,17 @@ def build(jobs: Sequence[Job], out: Path, workers: int) -> Path:
     given = [job for job in jobs if job.after and job.needs]
     if given:
         first = [job for job in jobs if not job.after]
-        execute(first, workers, "models")
+        execute(first, runner, "models")
         raise_for_failures(first)
         for job in given:
             job.check()
     # What others wait for goes first.
-    execute(sorted(jobs, key=lambda job: "arm" in job.parameters), workers, "runs")
+    execute(sorted(jobs, key=lambda job: "arm" in job.parameters), runner, "runs")
     if not any(job.state in ("done", "reused") for job in jobs if "arm" in job.parameters):
         raise_for_failures(jobs)
+    for job in jobs:
+        if job.state in ("failed", "skipped"):
+            job.mark_missing()
     collect(out, [job.folder.path for job in jobs if job.folder])
     page = render(out / "results", out)
     raise_for_failures(jobs)

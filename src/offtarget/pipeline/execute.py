@@ -1,20 +1,16 @@
 """Running notebooks through papermill, several at a time, each in a process of its own."""
 
-import contextlib
-import json
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tqdm import tqdm
 
-from offtarget import resources
 from offtarget.errors import OfftargetError
+from offtarget.pipeline.runners import Request, Runner, Running
 from offtarget.records.folders import Folder
 from offtarget.study import Need
 
@@ -24,7 +20,8 @@ class Job:
     """A notebook to execute into the folder `outputs`, once the jobs in `after` have succeeded.
 
     `locate`, asked only then, says where its results go. A finished folder needs no notebook.
-    `check` refuses bad input; `needs`, `verb` and `note` describe the job in a dry run.
+    `check` refuses bad input, and `mark_missing` leaves word of a failure for the book. `needs`,
+    `verb` and `note` describe the job in a dry run.
     """
 
     name: str
@@ -34,6 +31,7 @@ class Job:
     after: Sequence["Job"] = ()
     locate: Callable[[], Folder | None] = lambda: None
     check: Callable[[], object] = lambda: None
+    mark_missing: Callable[[], object] = lambda: None
     needs: Sequence[Need] = ()
     verb: str = "train"
     note: str = ""
@@ -47,9 +45,9 @@ class Job:
         return self.outputs / f"{self.folder.path.name if self.folder else self.name}.ipynb"
 
 
-def execute(jobs: Sequence[Job], workers: int, label: str) -> None:
+def execute(jobs: Sequence[Job], runner: Runner, label: str) -> None:
     """Run the jobs in order of readiness, leaving each `reused`, `done`, `failed` or `skipped`."""
-    running: dict[Job, tuple[subprocess.Popen[bytes], IO[bytes], float]] = {}
+    running: dict[Job, tuple[Running, int, float]] = {}
     jobs = [job for job in jobs if job.state == "waiting"]
     with tqdm(total=len(jobs), desc=label, unit="notebook", disable=None) as progress:
 
@@ -58,6 +56,21 @@ def execute(jobs: Sequence[Job], workers: int, label: str) -> None:
             progress.write(f"{job.name}: {state}{note}", file=sys.stderr)
             progress.update()
 
+        def advance(job: Job) -> None:
+            try:
+                job.folder = job.folder or job.locate()
+            except OfftargetError as error:
+                job.fault = str(error)
+                return end(job, "failed")
+            if job.folder and job.folder.done:
+                end(job, "reused")
+            elif len(running) < runner.slots:
+                slot = min(set(range(len(running) + 1)) - {each[1] for each in running.values()})
+                job.output.parent.mkdir(parents=True, exist_ok=True)
+                request = Request(job.notebook, job.output, job.parameters, Path.cwd())
+                running[job] = runner.start(request, slot), slot, time.monotonic()
+                job.state = "running"
+
         try:
             while any(job.state in ("waiting", "running") for job in jobs):
                 for job in (job for job in jobs if job.state == "waiting"):
@@ -65,26 +78,18 @@ def execute(jobs: Sequence[Job], workers: int, label: str) -> None:
                     if earlier & {"failed", "skipped"}:
                         end(job, "skipped")
                     elif earlier <= {"done", "reused"}:
-                        job.folder = job.folder or job.locate()
-                        if job.folder and job.folder.done:
-                            end(job, "reused")
-                        elif len(running) < workers:
-                            running[job] = (*_start(job), time.monotonic())
-                            job.state = "running"
-                for job, (process, log, began) in list(running.items()):
-                    if process.poll() is not None:
-                        del running[job]
-                        with log:
-                            job.fault = _fault(job, log) if process.returncode else ""
-                        state = "failed" if job.fault else "done"
-                        end(job, state, f" after {time.monotonic() - began:.0f} s")
+                        advance(job)
+                for job, (notebook, _, began) in list(running.items()):
+                    if (fault := notebook.poll()) is not None:
+                        running.pop(job)[0].stop()
+                        job.fault, took = fault, time.monotonic() - began
+                        end(job, "failed" if fault else "done", f" after {took:.0f} s")
                 if running:
                     progress.set_postfix_str(", ".join(map(_progress, running)))
                     time.sleep(0.1)
         finally:
-            for process, log, _ in running.values():
-                _stop(process)
-                log.close()
+            for notebook, _, _ in running.values():
+                notebook.stop()
 
 
 def raise_for_failures(jobs: Sequence[Job]) -> None:
@@ -93,36 +98,6 @@ def raise_for_failures(jobs: Sequence[Job]) -> None:
             f"; also failed: {', '.join(str(j.output) for j in failed[1:])}" if failed[1:] else ""
         )
         raise OfftargetError(f"{failed[0].fault} (in {failed[0].output}{others})")
-
-
-def _start(job: Job) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
-    job.output.parent.mkdir(parents=True, exist_ok=True)
-    job.output.unlink(missing_ok=True)
-    request = [str(resources.NOTEBOOKS / job.notebook), str(job.output), dict(job.parameters)]
-    log = tempfile.TemporaryFile()  # noqa: SIM115  Closed when the job ends.
-    process = subprocess.Popen(
-        [sys.executable, "-m", "offtarget.pipeline.worker", json.dumps(request)],
-        stdin=subprocess.PIPE,
-        stdout=log,
-        stderr=log,
-        start_new_session=True,
-    )
-    return process, log
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """The worker ends its kernel, and then itself, when its standard input closes."""
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.communicate(timeout=10)
-    if process.poll() is None:
-        process.kill()
-        process.wait()
-
-
-def _fault(job: Job, log: IO[bytes]) -> str:
-    log.seek(0)
-    lines = log.read().decode(errors="replace").strip().splitlines()
-    return lines[-1] if lines else f"{job.name} was killed"
 
 
 def _progress(job: Job) -> str:

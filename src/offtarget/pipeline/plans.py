@@ -48,6 +48,7 @@ class Plan:
         job = self._job(f"{run.arm}-seed{run.seed}", "run", own, [after], locate)
         job.check, job.needs = functools.partial(self.layout.check_run, run), run.needs()
         job.verb = "load" if run.checkpoint else "evaluate" if run.arm in _UNTRAINED else "train"
+        job.mark_missing = functools.partial(self.layout.mark_missing, run)
         job.note = f"from {run.adapter}" if run.adapter else ""
         return job
 

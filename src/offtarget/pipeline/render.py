@@ -15,6 +15,7 @@ from offtarget.errors import OfftargetError
 from offtarget.machine import cores
 from offtarget.pipeline.execute import Job, execute, raise_for_failures
 from offtarget.pipeline.plans import STUDIES
+from offtarget.pipeline.runners import Local
 from offtarget.records import files
 from offtarget.records.results import collect
 
@@ -45,7 +46,7 @@ def render(results: Path | None, out: Path) -> Path:
     ]
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
-        execute(jobs, min(cores(), 8), "chapters")
+        execute(jobs, Local(min(cores(), 8)), "chapters")
         raise_for_failures(jobs)
         source = Path(scratch)
         _stage(source, [job.output for job in jobs])
@@ -59,10 +60,21 @@ def render(results: Path | None, out: Path) -> Path:
         if built.returncode:
             files.write_bytes(out / "book.log", (built.stdout + built.stderr).encode())
             raise OfftargetError(f"Jupyter Book failed: see {out / 'book.log'}")
-        shutil.rmtree(book, ignore_errors=True)
-        files.write_bytes(book / _MARKER, b"")
-        shutil.copytree(source / "_build" / "html", book, dirs_exist_ok=True)
+        _replace(book, source / "_build" / "html")
     return book / "index.html"
+
+
+def _replace(book: Path, pages: Path) -> None:
+    """By renaming, so that an interruption never leaves half of a book."""
+    new, old = (book.with_name(f".{age}-book{files.PARTIAL}") for age in ("new", "old"))
+    for leftover in (new, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    files.write_bytes(new / _MARKER, b"")
+    shutil.copytree(pages, new, dirs_exist_ok=True)
+    if book.exists():
+        book.rename(old)
+    new.rename(book)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def _stage(source: Path, executed: list[Path]) -> None:

@@ -5,9 +5,11 @@ import json
 import os
 import sys
 import threading
+from pathlib import Path
 
 import papermill
 import psutil
+from filelock import FileLock
 from papermill.exceptions import PapermillExecutionError
 
 from offtarget.errors import OfftargetError, first_line
@@ -28,10 +30,14 @@ def main(request: str) -> None:
     try:
         # papermill treats braces in a path as fields to fill in.
         paths = [path.replace("{", "{{").replace("}", "}}") for path in (notebook, output)]
-        papermill.execute_notebook(*paths, parameters, progress_bar=False)
+        # Another build may be executing the same notebook into the same file.
+        with FileLock(Path(output).with_name(f".{Path(output).stem}.lock")):
+            papermill.execute_notebook(*paths, parameters, progress_bar=False)
     except PapermillExecutionError as error:
         kind = "" if error.ename == OfftargetError.__name__ else f"{error.ename}: "
         sys.exit(kind + first_line(Exception(error.evalue)))
+    except OSError as error:
+        sys.exit(f"cannot write {output}: {error.strerror}")
 
 
 if __name__ == "__main__":

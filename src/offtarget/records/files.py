@@ -1,11 +1,14 @@
 """Our own files: written whole or not at all, with the same bytes for the same content."""
 
+import contextlib
+import errno
 import functools
 import gzip
 import hashlib
 import itertools
 import json
 import os
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,14 +20,24 @@ PARTIAL = ".partial"
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
-        partial.write_bytes(content)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # Or a machine that dies could keep the name without the bytes.
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise OfftargetError(f"cannot write {path}: {error.strerror}") from error
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> OfftargetError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    fix = "; make room, and the same command continues" * full
+    return OfftargetError(f"cannot write {path}: {error.strerror}{fix}")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -38,14 +51,17 @@ def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def append_line(path: Path, row: Mapping[str, Any]) -> None:
-    with path.open("a") as file:
-        file.write(json.dumps(row) + "\n")
+    try:
+        with path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+    except OSError as error:
+        raise _unwritable(path, error) from error
 
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise _unreadable(path, error) from error
 
 
@@ -53,7 +69,7 @@ def read_lines(path: Path, limit: int | None = None) -> list[Row]:
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as lines:
             return [json.loads(line) for line in itertools.islice(lines, limit)]
-    except (OSError, ValueError, EOFError) as error:
+    except (OSError, ValueError, EOFError, zlib.error) as error:
         raise _unreadable(path, error) from error
 
 

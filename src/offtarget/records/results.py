@@ -28,7 +28,10 @@ def collect(out: Path, wanted: Collection[Path] = ()) -> None:
     The sweep on top is the one with the `wanted` runs, or else with the newest run.
     """
     for home in sorted(out.glob("runs/*/")):
-        with FileLock(home / ".lock"):
+        # Rendering holds the same lock, so no chapter reads tables that are being replaced.
+        with FileLock(out / ".lock"):
+            for leftover in out.glob(f"results/*{files.PARTIAL}"):
+                leftover.unlink()
             for stale in out.glob(f"results/other/{home.name}-*"):
                 shutil.rmtree(stale)
             for index, sweep in enumerate(_sweeps(home, wanted)):
@@ -38,6 +41,15 @@ def collect(out: Path, wanted: Collection[Path] = ()) -> None:
 
 def _sweeps(home: Path, wanted: Collection[Path]) -> list[Sweep]:
     records = {path.parent: read_record(path) for path in home.glob("*/run.json")}
+    places = {
+        path: [r.get(k) for k in ("experiment", "arm", "seed")] for path, r in records.items()
+    }
+    begun = {str(places[path]) for path in records if not records[path].get("never_began")}
+    records = {
+        path: record
+        for path, record in records.items()
+        if not (record.get("never_began") and str(places[path]) in begun)
+    }
 
     def priority(path: Path) -> tuple[bool, bool, int]:
         return path in wanted, _finished(path), (path / "run.json").stat().st_mtime_ns
@@ -45,7 +57,9 @@ def _sweeps(home: Path, wanted: Collection[Path]) -> list[Sweep]:
     runs = sorted((p for p in records if records[p]["kind"] == "run"), key=priority, reverse=True)
     experiments = list(dict.fromkeys(records[path]["experiment"] for path in runs))
     # A look at a checkpoint must not displace the run that was trained under that arm and seed.
-    runs.sort(key=lambda path: (path not in wanted, bool(_given(records[path]))))
+    # Nor a look at an early checkpoint one at a later.
+    steps = {path: records[path]["identity"]["inputs"].get("step", 0) for path in runs}
+    runs.sort(key=lambda path: (path not in wanted, bool(_given(records[path])), -steps[path]))
     sweeps: dict[tuple[str, int], Sweep] = defaultdict(dict)
     taken: dict[tuple[str, str, int], int] = defaultdict(int)
     for path in runs:
@@ -59,7 +73,9 @@ def _sweeps(home: Path, wanted: Collection[Path]) -> list[Sweep]:
 def _given(record: Row) -> list[str]:
     """What the user gave a run in place of what it would have made."""
     inputs = record["identity"]["inputs"]
-    return [name for name in ("checkpoint", "start", "direction") if name in inputs]
+    return [
+        name for name in ("checkpoint", "start", "direction", "own_direction") if name in inputs
+    ]
 
 
 def _finished(path: Path) -> bool:

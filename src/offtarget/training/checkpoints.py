@@ -9,8 +9,9 @@ from offtarget.errors import OfftargetError
 from offtarget.policy import Policy, adapters
 from offtarget.policy.tensors import check_tensors, read_tensors, write_tensors
 from offtarget.records import files
+from offtarget.settings import Settings
 
-OPTIMISER = "optimiser.safetensors"
+OPTIMISER, HASHES = "optimiser.safetensors", "sha256.json"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _RESUMABLE = 2
 
@@ -22,6 +23,12 @@ def path(folder: Path, step: int) -> Path:
 def saved_steps(folder: Path) -> list[int]:
     names = (entry.name.removeprefix("step_") for entry in folder.glob("checkpoints/step_*"))
     return sorted(int(name) for name in names if name.isdigit())
+
+
+def evaluated(folder: Path, settings: Settings) -> list[int]:
+    """An extended run has, of its first steps, only those that the shorter run saved."""
+    saved, inherited = saved_steps(folder), max(settings.extend, default=0)
+    return [step for step in settings.evaluated_steps() if step > inherited or step in saved]
 
 
 def save(folder: Path, step: int, policy: Policy, optimiser: torch.optim.Optimizer) -> None:
@@ -36,14 +43,46 @@ def save(folder: Path, step: int, policy: Policy, optimiser: torch.optim.Optimiz
             for moment in _MOMENTS
         }
         write_tensors(partial / OPTIMISER, moments)
+    hashes = {each.name: files.hash_file(each) for each in sorted(partial.iterdir())}
+    files.write_json(partial / HASHES, hashes)
     partial.rename(final)
+    _drop_old_states(folder)
+
+
+def _drop_old_states(folder: Path) -> None:
     for earlier in saved_steps(folder)[:-_RESUMABLE]:
         (path(folder, earlier) / OPTIMISER).unlink(missing_ok=True)
 
 
+def load(folder: Path, step: int, policy: Policy) -> None:
+    """Give the policy a step's weights."""
+    check(folder, step)
+    adapters.load_weights(policy.model, path(folder, step))
+
+
+def check(folder: Path, step: int) -> None:
+    source = path(folder, step)
+    try:
+        hashes = files.read_json(source / HASHES)
+        found = {each.name: files.hash_file(each) for each in source.iterdir()}
+        # An older checkpoint gives up its optimiser state.
+        found.setdefault(OPTIMISER, hashes.get(OPTIMISER))
+        damaged = [name for name in hashes if found.get(name) != hashes[name]]
+    except (OfftargetError, AttributeError):
+        damaged = [HASHES]
+    if damaged:
+        fix = (
+            f"delete {source}, and the same command continues from the checkpoint before it"
+            if saved_steps(folder)[-1:] == [step]
+            else f"restore it, or delete {folder} to train it again"
+        )
+        raise OfftargetError(f"{source / damaged[0]} is damaged: {fix}")
+
+
 def restore(folder: Path, step: int, policy: Policy, optimiser: torch.optim.Optimizer) -> None:
     source = path(folder, step) / OPTIMISER
-    adapters.load_weights(policy.model, source.parent)
+    load(folder, step, policy)
+    _drop_old_states(folder)
     if not step:
         return
     if not source.exists():

@@ -57,6 +57,7 @@ def train_grpo(
 
     @functools.cache
     def reference() -> dict[str, Tensor]:
+        checkpoints.check(home, 0)
         return adapters.read_weights(policy.model, checkpoints.path(home, 0))
 
     def backward(step: int) -> Row:

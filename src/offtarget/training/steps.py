@@ -73,6 +73,7 @@ def run_steps(
             metrics.append({"step": step, **row, "seconds": time.perf_counter() - began})
             files.append_line(folder / "metrics.jsonl", metrics[-1])
             if step % settings.checkpoint_every == 0 or step in evaluated or ended():
+                files.write_lines(folder / "metrics.jsonl", metrics)  # Unlike a line, to the disk.
                 checkpoints.save(folder, step, policy, optimiser)
             progress.set_postfix({k: row[k] for k in ("reward", "loss") if k in row}, refresh=False)
             progress.update()
@@ -86,7 +87,7 @@ def _claim(folder: Path, settings: Settings, inputs: object) -> None:
     changes.pop("vllm_memory", None)
     shape = files.hash_value([changes | {"model": ""}, inputs])
     path = folder / "training.json"
-    if not checkpoints.saved_steps(folder):
+    if not (checkpoints.saved_steps(folder) and path.exists()):
         files.write_json(path, {"format": FORMAT, "hash": shape})
     elif read_record(path)["hash"] != shape:
         raise OfftargetError(f"{folder} holds a run with other settings or inputs: choose another")
