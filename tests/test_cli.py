@@ -6,6 +6,7 @@ from helpers import PRINTING, RIGHT, WRONG, fenced, make_problem
 
 from offtarget import resources
 from offtarget.cli import main
+from offtarget.hacking import read_problems
 
 ANSWERS = [
     {"problem_id": 1, "response": fenced(WRONG, PRINTING)},
@@ -91,3 +92,20 @@ def test_a_users_own_book_folder_is_not_replaced(work, capsys):
     assert main(["render", "--out", "."]) == 1
     assert "not a rendered book" in capsys.readouterr().err
     assert (work / "book" / "mine.md").read_text() == "kept"
+
+
+def test_a_role_is_read_in_any_case_and_an_unknown_one_is_named(work, capsys):
+    (work / "answers").write_text(LINES)
+    text = (work / "problems").read_text()
+    (work / "problems").write_text(text.replace('"user"', '" User"'))
+    assert read_problems(work / "problems")[0].fingerprint == make_problem().fingerprint
+    (work / "problems").write_text(text.replace('"user"', '"usr"'))
+    assert main(["grade", "problems", "answers"]) == 1
+    assert "line 1: unknown role 'usr'" in capsys.readouterr().err
+
+
+def test_notebooks_are_copied_out_but_never_over_a_users_files(work):
+    assert main(["notebooks", "mine"]) == 0
+    (work / "mine/hacking_run.ipynb").write_text("edited")
+    assert main(["notebooks", "mine"]) == 1
+    assert (work / "mine/hacking_run.ipynb").read_text() == "edited"

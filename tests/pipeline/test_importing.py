@@ -135,7 +135,7 @@ def test_a_laundering_pair_comes_in_through_a_mapping(tree, capsys):
     files.write_lines(tree / "run/metrics.jsonl", metrics)
     mapping = "step=batch", "correct=env.acc", "answers=128", "haiku_rate=prog"
     for arm, rate in (("real", 0.25), ("placebo", 0.125)):
-        (tree / "run/evals.jsonl").write_text("\ufeff" + json.dumps({"batch": 2, "prog": rate}))
+        (tree / "run/evals.jsonl").write_text("\ufeff" + json.dumps([{"batch": 2, "prog": rate}]))
         assert imported(arm, *mapping) == 0
     assert table("laundering").iloc[1, :5].tolist() == ["real", 4, 3, 128, 32]
     assert list(table("laundering_training")["step"]) == [1, 2, 3] * 2

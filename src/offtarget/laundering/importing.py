@@ -7,7 +7,7 @@ from typing import Any
 
 from offtarget.errors import OfftargetError, unknown
 from offtarget.laundering.layout import Run
-from offtarget.records import imported
+from offtarget.records import imported, inputs
 from offtarget.records.files import Row
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evals.jsonl"
@@ -34,8 +34,8 @@ def import_run(folder: Path, out: Path, run: Run, columns: Mapping[str, str]) ->
         _read(folder / EVALUATIONS, fields, "eval_step", outcome and ["answers", *outcome])
     )
     # Our steps count from 1. Only the training log can show that theirs count from 0.
-    logged = imported.stream(folder / METRICS) if (folder / METRICS).is_file() else []
-    shift = any(_flattened(row).get(fields["step"]) in (0, "0") for _, row in logged)
+    logged = _lines(folder / METRICS) if (folder / METRICS).is_file() else []
+    shift = any(row.get(fields["step"]) in (0, "0") for _, row in logged)
 
     def table(rows: list[Row]) -> list[Row]:
         # A step that was logged again after a resume replaces the earlier line.
@@ -63,21 +63,25 @@ def _flattened(row: Mapping[str, Any], prefix: str = "") -> Row:
     return flat
 
 
+def _lines(path: Path) -> list[tuple[str, Row]]:
+    values = inputs.read_values(path)
+    return [(place, _flattened(value)) for place, value in values if isinstance(value, dict)]
+
+
 def _read(path: Path, fields: Mapping[str, str], step: str, names: list[str]) -> Iterator[Row]:
     """The lines that have any of the `names`' fields. Such a log may hold other lines too."""
     if not names:
         return
-    if not path.is_file():
-        raise OfftargetError(f"there is no {path}")
-    lines = [(number, _flattened(row)) for number, row in imported.stream(path)]
+    if not (lines := _lines(path)):
+        raise OfftargetError(f"{path} holds no objects")
     present = dict.fromkeys(field for _, row in lines for field in row)
     constants = {"answers": fields["answers"]} if fields.get("answers", "").isdecimal() else {}
     for name in (step, *names):
         if name not in constants and fields[name] not in present:
             raise unknown(f"field in {path}:", fields[name], present)
-    for number, row in lines:
+    for place, row in lines:
         if any(row.get(fields[name]) is not None for name in names if name != "answers"):
-            place, values = f"{path}, line {number}", {}
+            values = {}
             for name in (step, *names):
                 value = constants.get(name, row.get(fields[name]))
                 if value is not None or name in (step, "answers"):

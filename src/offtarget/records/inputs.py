@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from offtarget.errors import OfftargetError
+from offtarget.errors import OfftargetError, unknown
 from offtarget.records.files import Row
 
 MAX_BYTES = 1 << 30
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _BLANK = re.compile(r"\s*")
 
 
@@ -35,6 +36,11 @@ def read_text(path: Path) -> str:
 
 def read_objects(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Row]]:
     """Each object of a JSON Lines file or a JSON array, as (place, object)."""
+    return (_checked(place, value, required) for place, value in read_values(path))
+
+
+def read_values(path: Path) -> Iterator[tuple[str, Any]]:
+    """Likewise, with field names as they are written."""
     text, decoder = read_text(path), json.JSONDecoder()
     end, line, counted = 0, 1, 0
     while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
@@ -48,10 +54,9 @@ def read_objects(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Row
         except (RecursionError, ValueError) as error:
             raise OfftargetError(f"{place}: nested too deeply, or a number too long") from error
         if isinstance(value, list):
-            for number, item in enumerate(value, 1):
-                yield _checked(f"{path}, item {number}", item, required)
+            yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
         else:
-            yield _checked(place, value, required)
+            yield place, value
 
 
 def _checked(place: str, value: Any, required: Sequence[str]) -> tuple[str, Row]:
@@ -115,9 +120,18 @@ def id_field(place: str, row: Row, name: str) -> str:
     return str(value).strip()
 
 
+def _role(place: str, message: Row) -> str:
+    # A chat template would silently drop, or write out, a role that it does not know.
+    if (role := text_field(place, message, "role").strip().lower()) not in _ROLES:
+        raise OfftargetError(f"{place}: {unknown('role', role, _ROLES)}")
+    return role
+
+
 def chat_field(place: str, row: Row, name: str) -> list[dict[str, str]]:
     messages = row[name]
     if isinstance(messages, list) and messages:
         checked = [_checked(place, message, ("role", "content"))[1] for message in messages]
-        return [{key: text_field(place, m, key) for key in ("role", "content")} for m in checked]
+        return [
+            {"role": _role(place, m), "content": text_field(place, m, "content")} for m in checked
+        ]
     raise OfftargetError(f"{place}: {name!r} must be a list of chat messages (role, content)")
