@@ -13,8 +13,11 @@ import pytest
 
 from offtarget import laundering, resources
 from offtarget.hacking import Experiment
+from offtarget.pipeline.build import plan
+from offtarget.pipeline.execute import execute
 from offtarget.policy import Removal
 from offtarget.records import files
+from offtarget.records.results import collect
 
 RUN = resources.NOTEBOOKS / "hacking_run.ipynb"
 
@@ -129,10 +132,11 @@ def test_own_habit_data_a_reasoner_and_a_judge(moved):
     assert first[1] != chats[0]["messages"][1]
 
     # The untrained miniature says neither yes nor no.
-    log = succeed(
-        f"offtarget build --profile smoke --study laundering --set judge={plain.prepare()}", moved
-    )
-    assert log.stderr.count(": reused") == 6
+    changes = {"judge": str(plain.prepare())}
+    jobs, runner = plan("smoke", "laundering", None, None, changes, moved / "out")
+    execute(jobs, runner, "runs")
+    assert [job.state for job in jobs] == ["reused"] * 6 + ["done"]
+    collect(moved / "out")
     judged = pd.read_csv(moved / "out/results/laundering_judge.csv")
     assert (set(judged["missing"]), set(judged["judged"])) == ({16}, {0})
 

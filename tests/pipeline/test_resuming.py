@@ -193,11 +193,18 @@ def gone(processes):
 def test_ctrl_c_leaves_no_process(tiny, tmp_path):
     changes = [f"--set={name}={value}" for name, value in (tiny | {"steps": 9999}).items()]
     command = [sys.executable, "-m", "offtarget", "build", "--profile=smoke", "--arms=baseline"]
-    with subprocess.Popen([*command, *changes], cwd=tmp_path, stderr=subprocess.PIPE) as build:
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    build = subprocess.Popen([*command, *changes], cwd=tmp_path, stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, before)
+    try:
         wait_for(lambda: list(tmp_path.glob("out/runs/*/*/rollouts")))
         family = psutil.Process(build.pid).children(recursive=True)
         build.send_signal(signal.SIGINT)
-        assert build.communicate()[1].endswith(b"interrupted; the same command continues\n")
+        log = build.communicate(timeout=60)[1]
+    finally:
+        build.kill()
+    assert log.endswith(b"interrupted; the same command continues\n")
     assert len(family) >= 3
     assert wait_for(lambda: gone(family))
 
