@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # Its stats takes a second to load, and so loads on first use.
 
 from offtarget.analysis.tables import read_cells
 from offtarget.errors import OfftargetError
@@ -54,7 +54,7 @@ def outcomes(results: pd.DataFrame) -> pd.DataFrame:
 def fisher(hacked: int, runs: int, other_hacked: int, other_runs: int) -> float:
     """The two-sided p of Fisher's exact test on two arms' runs."""
     table = [[hacked, runs - hacked], [other_hacked, other_runs - other_hacked]]
-    return float(stats.fisher_exact(table).pvalue)
+    return float(scipy.stats.fisher_exact(table).pvalue)
 
 
 def compare(results: pd.DataFrame) -> list[Row]:
@@ -89,7 +89,9 @@ def power(runs: int, rate: float, other_rate: float, alpha: float = 0.05) -> flo
     counts = range(runs + 1)
     rejects = np.array([[fisher(a, runs, b, runs) <= alpha for b in counts] for a in counts])
     return float(
-        stats.binom.pmf(counts, runs, rate) @ rejects @ stats.binom.pmf(counts, runs, other_rate)
+        scipy.stats.binom.pmf(counts, runs, rate)
+        @ rejects
+        @ scipy.stats.binom.pmf(counts, runs, other_rate)
     )
 
 

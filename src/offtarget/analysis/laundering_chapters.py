@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
-from scipy import stats
+import scipy
 
 from offtarget import resources
 from offtarget.analysis import laundering_figures as figures
@@ -245,7 +245,7 @@ def published_first_hand() -> Html:
                 f"{values[everything]:+} points over all "
                 f"{sizes[everything]}.",
                 "A sign test on the first figure gives p = "
-                f"{stats.binomtest(positive, sizes[pooled]).pvalue:.2f}.",
+                f"{scipy.stats.binomtest(positive, sizes[pooled]).pvalue:.2f}.",
             ),
         ]
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from offtarget.analysis.tables import read_cells
 
@@ -65,6 +65,8 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float, float]:
     """The mean and Student's 95% interval, which one value does not have."""
     numbers = np.array(values, dtype=float)
     half = (
-        stats.t.ppf(0.975, len(numbers) - 1) * stats.sem(numbers) if len(numbers) > 1 else math.nan
+        scipy.stats.t.ppf(0.975, len(numbers) - 1) * scipy.stats.sem(numbers)
+        if len(numbers) > 1
+        else math.nan
     )
     return numbers.mean(), numbers.mean() - half, numbers.mean() + half
