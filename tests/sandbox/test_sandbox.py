@@ -86,14 +86,14 @@ def test_a_loopback_listener_is_out_of_reach(sandbox):
     "statement",
     [
         "os.kill(os.getppid() if os.getppid() > 1 else os.getpid(), 0)",
-        f"os.kill({os.getpid()}, 0)",
+        "os.kill({pytest}, 0)",
         "os.fork() or os._exit(0)",
         "os.setsid()",
         "resource.setrlimit(resource.RLIMIT_CPU, (-1, -1))",
     ],
 )
 def test_no_signal_process_or_raised_limit(sandbox, statement):
-    assert refused(sandbox, statement)
+    assert refused(sandbox, statement.format(pytest=os.getpid()))
 
 
 @pytest.mark.parametrize(
