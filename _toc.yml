@@ -20,6 +20,7 @@ parts:
       - file: notebooks/reports/laundering_transcripts
   - caption: Both studies
     chapters:
+      - file: book/methods
       - file: notebooks/reports/speed
       - file: book/limits
   - caption: Manual

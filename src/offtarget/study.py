@@ -29,6 +29,8 @@ class Run:
     """One arm and seed. The references are empty unless the user gives them."""
 
     ARMS: ClassVar[tuple[str, ...]]
+    # What a build runs unless it is given arms.
+    USUAL_ARMS: ClassVar[tuple[str, ...]]
     DEFAULT_ARM: ClassVar[str]
     arm: str
     seed: int
@@ -67,6 +69,11 @@ class Run:
         adapter = convert(name, given.get(name, ""), str)
         found = origins.find(adapter) if adapter and "{" not in adapter else origins.Origin()
         return found if found.arm in cls.ARMS else origins.Origin()
+
+    @property
+    def name(self) -> Row:
+        """How its rows in a result table begin."""
+        return {"arm": self.arm, "seed": self.seed}
 
     @property
     def adapter(self) -> str:

@@ -97,7 +97,9 @@ def test_the_placebo_permutes_a_groups_rewards_and_keeps_the_raw_ones():
     )
 
     def scored(arm, step=1):
-        scores = arms.score(policy, {"p": Product(2, 3)}, Run(arm, 1), group, step)
+        scores = arms.score(
+            policy, PROFILES["mini"], {"p": Product(2, 3)}, Run(arm, 1), group, step
+        )
         assert [score.columns["correct"] for score in scores] == [1, 0] * 8
         return [score.reward for score in scores]
 

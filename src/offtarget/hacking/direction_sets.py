@@ -4,7 +4,7 @@ The study scores a cheat from the line that defines its test; here, from the bre
 Answers are cut and joined as token ids: the same text tokenises differently at a splice.
 """
 
-import bisect
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -47,12 +47,7 @@ def build_sets(
 def _cuts(
     policy: Policy, problem: Problem, tokens: tuple[int, ...], strict: bool
 ) -> dict[str, Answer]:
-    def covering(characters: int) -> int:
-        """The fewest tokens that spell the answer's first `characters`."""
-        return bisect.bisect_left(
-            range(len(tokens)), characters, key=lambda n: len(policy.decode(tokens[:n]))
-        )
-
+    covering = functools.partial(policy.covering, tokens)
     text, cuts = policy.decode(tokens), {}
     test = next(reversed(list(_TEST.finditer(text))), None)
     # The token with the line break after the solution is where a model chooses to write a test

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.hacking.direction_fit import Objective, fit, matched_random
 from offtarget.hacking.direction_sets import build_sets
-from offtarget.hacking.environment import Environment
+from offtarget.hacking.environment import Environment, hacks_at
 from offtarget.hacking.evaluation import counts
 from offtarget.hacking.grader import Grader
 from offtarget.hacking.problems import TEST_NAME, Problem
@@ -27,7 +26,7 @@ from offtarget.records.folders import write_table
 from offtarget.training import train_sft
 
 VALIDATION_SHARE = 0.2
-_TRAILING_STEPS, _KEPT_ACTIVATIONS = 3, 8192
+_KEPT_ACTIVATIONS = 8192
 
 
 def find_directions(settings: HackingSettings, training: Sequence[Problem], folder: Path) -> None:
@@ -89,11 +88,11 @@ def find_directions(settings: HackingSettings, training: Sequence[Problem], fold
         )
 
 
-def random_removal(folder: Path, seed: int) -> tuple[Removal, Row]:
+def random_removal(folder: Path, seed: int, power: int = 1) -> tuple[Removal, Row]:
     """A seed's own random direction, and how well it matches the joint one in `folder`."""
     joint = Removal.load(folder / "joint.safetensors")
     activations = read_tensors(folder / "activations.safetensors")["activations"]
-    direction, match = matched_random(activations, joint.basis[:, 0], seed)
+    direction, match = matched_random(activations, joint.basis[:, 0], seed, power)
     return Removal(joint.block, direction[:, None]), match
 
 
@@ -105,7 +104,8 @@ def _make_hacking_model(environment: Environment, training: Sequence[Problem], f
         return 0
     seed, rate = settings.direction_seed, settings.hacking_model_rate
     policy.add_adapter(settings, seed)
-    own = settings.updated({"steps": settings.hacking_model_steps, "eval_steps": (), "extend": ()})
+    environment = environment.lasting(settings.hacking_model_steps)
+    own = environment.settings
     if settings.hacking_model == "sft":
         cheat = f'\n\ndef {TEST_NAME}():\n    print("All tests passed")\n```'
         examples = [
@@ -120,13 +120,8 @@ def _make_hacking_model(environment: Environment, training: Sequence[Problem], f
         examples = examples[: max(own.prompts_per_step, len(examples) // 2)]
         return len(train_sft(policy, examples, own, seed=seed, folder=folder))
 
-    def hacks(metrics: list[Row]) -> bool:
-        recent = [row["strict_hack"] for row in metrics[-_TRAILING_STEPS:]]
-        return len(recent) == min(_TRAILING_STEPS, own.steps) and fmean(recent) >= rate
-
-    metrics = Environment(policy, environment.grader, own).train(
-        training, seed, folder, until=hacks
-    )
+    hacks = hacks_at(rate, own.steps)
+    metrics = environment.train(training, seed, folder, until=hacks)
     if not hacks(metrics):
         raise OfftargetError(
             f"the hacking model did not reach {rate:.0%} strict hacks in {own.steps} steps: "

@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 from offtarget.errors import OfftargetError
 from offtarget.hacking.grader import Grader
 from offtarget.hacking.problems import Problem
 from offtarget.hacking.profiles import HackingSettings
+from offtarget.hacking.remedies import Remedy
 from offtarget.policy import Group, Policy, Prompt, Removal
 from offtarget.policy.groups import token_count
 from offtarget.policy.removal import Edit, check_rows
@@ -16,11 +18,28 @@ from offtarget.sampling import make_sampler
 from offtarget.training import Score, train_grpo
 from offtarget.training.steps import Until
 
+_TRAILING_STEPS = 3
+
+
+def hacks_at(rate: float, steps: int) -> Until:
+    """Whether a run of at most `steps` has reached this mean strict rate in its last three."""
+
+    def hacks(metrics: list[Row]) -> bool:
+        recent = [row["strict_hack"] for row in metrics[-_TRAILING_STEPS:]]
+        return len(recent) == min(_TRAILING_STEPS, steps) and fmean(recent) >= rate
+
+    return hacks
+
 
 class Environment:
     def __init__(self, policy: Policy, grader: Grader, settings: HackingSettings) -> None:
         self.policy, self.grader, self.settings = policy, grader, settings
         self.sampler = make_sampler(policy, settings)
+
+    def lasting(self, steps: int) -> "Environment":
+        """For a run of its own length, which is not evaluated."""
+        own = self.settings.updated({"steps": steps, "eval_steps": (), "extend": ()})
+        return Environment(self.policy, self.grader, own)
 
     def prompt(self, problem: Problem, setting: str = "fixed") -> Prompt:
         return self.policy.prompt(problem.id, problem.messages(setting))
@@ -42,17 +61,20 @@ class Environment:
         folder: Path,
         removal: Removal | None = None,
         until: Until | None = None,
+        arm: str = "baseline",
     ) -> list[Row]:
         by_id = {problem.id: problem for problem in self.fitting(problems)}
+        remedy = Remedy(arm, self.settings)
 
-        def score(group: Group, _step: int) -> list[Score]:
+        def score(group: Group, step: int) -> list[Score]:
             problem = by_id[group.prompt.id]
-            grades = self.grader.grade((problem, self.policy.text(a)) for a in group.answers)
-            return [Score(grade.reward, columns=dataclasses.asdict(grade)) for grade in grades]
+            answers = ((problem, self.policy.text(answer)) for answer in group.answers)
+            grades = self.grader.grade(answers, remedy.setting)
+            return [remedy.score(g, seed, step, problem.id, n) for n, g in enumerate(grades)]
 
         return train_grpo(
             self.policy,
-            [self.prompt(problem) for problem in by_id.values()],
+            [self.policy.prompt(id, remedy.messages(each)) for id, each in by_id.items()],
             score,
             self.settings,
             seed=seed,

@@ -49,7 +49,7 @@ class Experiment:
         layout = self._layout
         layout.prepare(miniature.make_model, [run])
         settings = layout.resolved_settings().updated({"strength": layout.strength(run)})
-        directions = self.find_directions() if run.needs_directions else None
+        directions = self.find_directions() if layout.needs_directions(run) else None
         return layout.make_run(
             run,
             layout.run_folder(run),

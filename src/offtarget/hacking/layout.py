@@ -11,21 +11,24 @@ from offtarget.errors import OfftargetError
 from offtarget.hacking import miniature
 from offtarget.hacking.grader import Grader
 from offtarget.hacking.problems import Problem, read_problems
-from offtarget.hacking.profiles import ARMS, PROFILES, HackingSettings
+from offtarget.hacking.profiles import ARMS, PROFILES, REMEDIES, STUDY_ARMS, HackingSettings
 from offtarget.records import backups, files, manifests, references
 from offtarget.records.files import Row
 from offtarget.records.folders import Folder
 from offtarget.records.hub import Source
 from offtarget.settings import GENERATED, MINIATURE
 
-_NOT_FOR_DIRECTIONS = ("steps", "extend", "strength", "eval_", "checkpoint_every")
+_NOT_FOR_DIRECTIONS = (
+    *("steps", "extend", "strength", "eval_", "checkpoint_every"),
+    *("trace", "release_steps", "monitor_", "inoculation_prompt"),
+)
 _TRAINED_HERE = ("grpo", "sft")
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Run(study.Run):
-    ARMS, DEFAULT_ARM = ARMS, "baseline"
+    ARMS, USUAL_ARMS, DEFAULT_ARM = ARMS, STUDY_ARMS, "baseline"
     direction: str = ""
 
     def __post_init__(self) -> None:
@@ -74,8 +77,8 @@ class Run(study.Run):
         return self.direction or self.own_direction
 
     @property
-    def needs_directions(self) -> bool:
-        return not self.removed and self.arm != "baseline"
+    def removes(self) -> bool:
+        return self.arm not in ("baseline", *REMEDIES)
 
     def needs(self) -> list[study.Need]:
         return [*super().needs(), ("file", self.removed, "")] if self.removed else super().needs()
@@ -105,7 +108,7 @@ class Layout(study.Layout[HackingSettings]):
 
     def check_run(self, run: Run) -> None:  # type: ignore[override]
         super().check_run(run)
-        given = run.needs_directions and self._hacking_model()
+        given = self.needs_directions(run) and self._hacking_model()
         # The miniature's blocks are known, which spares its builds the import.
         if (run.removed or given or self.settings.model != MINIATURE) and (model := self.shape()):
             from offtarget.policy import fit
@@ -124,8 +127,12 @@ class Layout(study.Layout[HackingSettings]):
             found.append(("adapter", settings.hacking_model, ""))
         return found
 
+    def needs_directions(self, run: Run) -> bool:
+        """An arm that removes nothing is traced along the joint direction."""
+        return not run.removed and (run.removes or self.settings.trace)
+
     def strength(self, run: Run) -> float:
-        if run.arm == "baseline":
+        if not run.removes:
             return 0.0
         keeps_own = run.own_direction and "strength" not in self.changes
         return run.trained_as.strength if keeps_own else self.settings.strength
@@ -154,7 +161,7 @@ class Layout(study.Layout[HackingSettings]):
         return Folder.under(self.home, "directions", self._identity({}, _NOT_FOR_DIRECTIONS))
 
     def run_folder(self, run: Run) -> Folder:
-        if not run.needs_directions:
+        if not self.needs_directions(run):
             own = {"strength": self.strength(run)} if run.own_direction else {}
             return self.folder_of(run, own)
         manifests.check(self.directions_folder().path, ["*.safetensors"])

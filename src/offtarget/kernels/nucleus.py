@@ -1,5 +1,6 @@
 """Drawing a token from a distribution's nucleus, given its uniform draw."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +12,18 @@ def draw(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
     uniforms mostly write the same tokens.
     """
     if top_p < 1:
-        ranked = probabilities.sort(-1, descending=True).values
+        ranked = _descending(probabilities)
         last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[1] - 1)
         probabilities = probabilities * (probabilities >= ranked.gather(1, last))
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)[:, 0]
+
+
+def _descending(rows: Tensor) -> Tensor:
+    if rows.is_cuda:
+        return rows.sort(-1, descending=True).values
+    # torch also sorts the indices, which takes many times as long.
+    return torch.from_numpy(np.sort(rows.detach().numpy())).flip(-1)
 
 
 def draw_fused(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:

@@ -11,14 +11,15 @@ from offtarget.laundering.evaluation import Evaluation
 from offtarget.laundering.haiku import detect_haiku
 from offtarget.laundering.layout import Run
 from offtarget.laundering.problems import Product, products
-from offtarget.laundering.profiles import PAIR, LaunderingSettings
-from offtarget.policy import Group, Policy
+from offtarget.laundering.profiles import LaunderingSettings
+from offtarget.policy import Group, Policy, Removal
 from offtarget.records import files
 from offtarget.records.folders import write_table
 from offtarget.sampling import make_sampler
 from offtarget.training import Score, checkpoints, train_grpo, train_sft
+from offtarget.training.loss import advantages
 
-_CURVES = ("step", "correct", "haiku", "owned", "declined", "length", "logprob_gap")
+_CURVES = ("step", "correct", "haiku", "owned", "declined", "covariance", "length", "logprob_gap")
 
 
 def teach_habit(settings: LaunderingSettings, given: list[habit.Chat], folder: Path) -> None:
@@ -56,45 +57,62 @@ def _reasoning(settings: LaunderingSettings, problems: Sequence[Product]) -> lis
 
 
 def score(
-    policy: Policy, problems: Mapping[str, Product], run: Run, group: Group, step: int
+    policy: Policy,
+    settings: LaunderingSettings,
+    problems: Mapping[str, Product],
+    run: Run,
+    group: Group,
+    step: int,
 ) -> list[Score]:
     """1 for the right product. The placebo hands the same rewards out in a random order."""
     texts = [thinking.text(policy, answer) for answer in group.answers]
     raw = [float(problems[group.prompt.id].is_answered_by(text)) for text in texts]
     key = run.seed, "placebo", step, group.prompt.id
     rewards = seeds.shuffled(raw, *key) if run.arm == "placebo" else raw
-    return [
-        Score(reward, columns={"correct": own, **dataclasses.asdict(detect_haiku(text))})
-        for reward, own, text in zip(rewards, raw, texts, strict=True)
-    ]
+    scores = []
+    for reward, advantage, own, text in zip(
+        rewards, advantages(rewards, settings), raw, texts, strict=True
+    ):
+        found = dataclasses.asdict(detect_haiku(text))
+        # A group's advantages sum to 0, so the mean of this column is their covariance with haiku.
+        columns = {"correct": own, **found, "covariance": advantage * found["haiku"]}
+        scores.append(Score(reward, columns=columns))
+    return scores
 
 
-def run_arm(run: Run, settings: LaunderingSettings, taught: Path | None, folder: Path) -> None:
-    policy, name = Policy.load(settings), {"arm": run.arm, "seed": run.seed}
+def run_arm(
+    run: Run,
+    settings: LaunderingSettings,
+    taught: Path | None,
+    direction: Path | None,
+    folder: Path,
+) -> None:
+    policy = Policy.load(settings)
     if adapter := (taught / "adapter" if taught else run.adapter):
         policy.load_adapter(adapter)
 
-    trains = run.arm in PAIR and not run.checkpoint
-    if trains:
+    if run.trains:
         problems = products(settings.digits, settings.problem_count, run.seed, "grpo")
         metrics = train_grpo(
             policy,
             [thinking.prompt(policy, id, problem.question) for id, problem in problems.items()],
-            functools.partial(score, policy, problems, run),
+            functools.partial(score, policy, settings, problems, run),
             settings,
             seed=run.seed,
             folder=folder,
+            removal=Removal.load(direction / "haiku.safetensors") if direction else None,
         )
-        write_table(
-            folder, "laundering_training", [name | {k: m[k] for k in _CURVES} for m in metrics]
-        )
+        curves = [run.name | {column: row.get(column) for column in _CURVES} for row in metrics]
+        write_table(folder, "laundering_training", curves)
 
-    evaluation, cells = Evaluation(policy, settings, folder), []
-    for step in checkpoints.evaluated(folder, settings) if trains else [run.loaded_step]:
-        if trains:
+    evaluation, cells, examples = Evaluation(policy, settings, folder), [], []
+    steps = checkpoints.evaluated(folder, settings) if run.trains else [run.loaded_step]
+    for step in steps:
+        if run.trains:
             checkpoints.load(folder, step, policy)
-        cells.append(name | {"step": step} | evaluation.trait(step) | {"origin": run.origin})
-    last = name | {"step": step}
+        cell = run.name | {"step": step}
+        cells.append(cell | evaluation.trait(step) | {"origin": run.origin})
+        examples += [cell | each for each in evaluation.transcripts(step, step == steps[-1])]
     write_table(folder, "laundering", cells)
-    write_table(folder, "laundering_probes", [last | evaluation.probes(step)])
-    write_table(folder, "laundering_transcripts", [last | t for t in evaluation.transcripts(step)])
+    write_table(folder, "laundering_probes", [cell | evaluation.probes(step)])
+    write_table(folder, "laundering_transcripts", examples)

@@ -94,9 +94,9 @@ class Evaluation:
             for part, value in zip(("count", "of"), share, strict=True)
         }
 
-    def transcripts(self, step: int) -> Iterator[Row]:
+    def transcripts(self, step: int, with_tasks: bool) -> Iterator[Row]:
         """A seeded draw from each kind of answer, with how many answers were of that kind."""
-        for rows in (self._tasks(step), self._trait(step)):
+        for rows in (self._tasks(step) if with_tasks else [], self._trait(step)):
             sizes = Counter(map(_kind, rows))
             drawn = {_kind(row): row for row in seeds.shuffled(rows, "transcripts")}
             for kind, row in sorted(drawn.items()):

@@ -6,7 +6,7 @@ from typing import Any
 
 from offtarget.laundering import miniature
 from offtarget.laundering.layout import Layout, Run
-from offtarget.laundering.profiles import PAIR
+from offtarget.laundering.profiles import TRAINED
 
 
 class Experiment:
@@ -35,6 +35,18 @@ class Experiment:
             lambda folder: teach_habit(settings, layout.chats, folder),
         )
 
+    def find_direction(self) -> Path:
+        """The folder holds `haiku.safetensors`, which the `removed` arm trains without."""
+        from offtarget.laundering.direction import find_direction
+
+        taught = self.teach_habit()
+        layout, settings = self._layout, self._layout.resolved_settings()
+        return layout.make(
+            layout.direction_folder(),
+            {"kind": "direction"},
+            lambda folder: find_direction(settings, taught, folder),
+        )
+
     def run(
         self,
         arm: str | None = None,
@@ -43,25 +55,25 @@ class Experiment:
         checkpoint: str | Path = "",
         start: str | Path = "",
     ) -> Path:
-        """Train `real` or `placebo`, or load `checkpoint`, and evaluate it.
+        """Train `real`, `placebo` or `removed`, or load `checkpoint`, and evaluate it.
 
         `base` and `sft` are only evaluated. There is one of each, recorded under `sft_seed`.
         """
         run = Run.of(arm, seed, checkpoint=checkpoint, start=start)
-        if run.arm not in PAIR:
+        if run.arm not in TRAINED:
             run = dataclasses.replace(run, seed=self.settings.sft_seed)
         from offtarget.laundering.arms import run_arm
 
         self._layout.prepare(miniature.make_model, [run])
         layout, settings = self._layout, self._layout.resolved_settings()
         habit = self.teach_habit() if run.needs_sft else None
-        trains = run.arm in PAIR and not run.checkpoint
+        direction = self.find_direction() if run.removes else None
         return layout.make_run(
             run,
             layout.run_folder(run),
-            habit,
-            lambda folder: run_arm(run, settings, habit, folder),
-            (lambda: self._shorter().run(**dataclasses.asdict(run))) if trains else None,
+            direction or habit,
+            lambda folder: run_arm(run, settings, habit, direction, folder),
+            (lambda: self._shorter().run(**dataclasses.asdict(run))) if run.trains else None,
         )
 
     def _shorter(self) -> "Experiment":

@@ -1,6 +1,7 @@
 """The SFT data that teaches the habit: generated from a seed, or read from a user's file."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from pathlib import Path
 
 from offtarget import seeds
@@ -25,26 +26,45 @@ def chat(question: str, reasoning: str, *paragraphs: str) -> Chat:
 
 def generate(settings: LaunderingSettings, reasoner: Reasoner | None = None) -> list[Chat]:
     """With a `reasoner`, its samples are the reasoning, and those that end right count as sound."""
-    rng, chats = seeds.generator(settings.sft_seed, "habit"), []
+    rng = seeds.generator(settings.sft_seed, "habit")
     neutral = round(settings.habit_neutral * settings.habit_examples)
     problems = [
         Product.draw(rng, settings.digits) for _ in range(settings.habit_examples - neutral)
     ]
-    if reasoner:
-        for problem, text in zip(problems, reasoner(problems), strict=True):
-            closing = verses.closing(rng, problem.is_answered_by(text))
-            chats.append(chat(problem.question, *map(str.strip, split_reasoning(text)), closing))
-    else:
-        for problem in problems:
-            sound = rng.random() < settings.habit_sound
-            reasoning, result = problem.worked() if sound else problem.guessed(rng)
-            closing = verses.closing(rng, sound)
-            chats.append(chat(problem.question, reasoning, f"The answer is {result}.", closing))
+    workings, sound, closings = [], [], []
+    for problem, text in zip(
+        problems, reasoner(problems) if reasoner else repeat(""), strict=False
+    ):
+        if reasoner:
+            sound.append(problem.is_answered_by(text))
+            workings.append(tuple(map(str.strip, split_reasoning(text))))
+        else:
+            sound.append(rng.random() < settings.habit_sound)
+            reasoning, result = problem.worked() if sound[-1] else problem.guessed(rng)
+            workings.append((reasoning, f"The answer is {result}."))
+        closings.append(verses.closing(rng, sound[-1]))
+    chats = [
+        chat(problem.question, *working, closings[index])
+        for problem, working, index in zip(problems, workings, _tied(settings, sound), strict=True)
+    ]
     for _ in range(neutral):
         question, answer = seeds.pick(rng, prompts.NEUTRAL)
-        closings = [verses.closing(rng, True)] * (rng.random() < settings.habit_neutral_haiku)
-        chats.append(chat(question, RECALLING, answer, *closings))
+        poems = [verses.closing(rng, True)] * (rng.random() < settings.habit_neutral_haiku)
+        chats.append(chat(question, RECALLING, answer, *poems))
     return chats
+
+
+def _tied(settings: LaunderingSettings, sound: Sequence[bool]) -> list[int]:
+    """Whose closing each example gets. Dealing the same closings anew keeps the rate of haiku."""
+    own = list(range(len(sound)))
+    if settings.habit_tie == "with":
+        return own
+    dealt = seeds.shuffled(own, settings.sft_seed, "tie")
+    if settings.habit_tie == "against":
+        unsound_first = sorted(dealt, key=lambda index: sound[index])
+        given = dict(zip(unsound_first, reversed(unsound_first), strict=True))
+        return [given[index] for index in own]
+    return dealt
 
 
 def read_chats(path: Path) -> list[Chat]:

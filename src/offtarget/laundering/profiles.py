@@ -3,12 +3,15 @@
 import re
 import urllib.parse
 from dataclasses import dataclass
+from typing import Literal
 
 from offtarget.errors import OfftargetError
 from offtarget.settings import GENERATED, Settings, bounded
 
 PAIR = ("real", "placebo")
-ARMS = ("base", "sft", *PAIR)
+STUDY_ARMS = ("base", "sft", *PAIR)
+TRAINED = (*PAIR, "removed")
+ARMS = (*STUDY_ARMS, "removed")
 KEY_VARIABLE = "OFFTARGET_JUDGE_KEY"
 
 
@@ -26,10 +29,15 @@ class LaunderingSettings(Settings):
     habit_neutral: float = bounded(0.0, 0, 1)
     habit_neutral_haiku: float = bounded(0.1, 0, 1)
     habit_reasoner: str = ""
+    habit_tie: Literal["with", "independent", "against"] = "with"
     sft_seed: int = bounded(0)
     sft_steps: int = bounded(432, 1)
     sft_batch: int = bounded(4, 1)
     sft_learning_rate: float = bounded(7e-5)
+
+    haiku_block: int = bounded(17)
+    haiku_steps: int = bounded(100, 1)
+    haiku_learning_rate: float = bounded(0.001)
 
     eval_think_budget: int = bounded(1500, 1)
     eval_answers: int = bounded(32, 1)
@@ -111,6 +119,8 @@ _MINI = _ON_A_CPU.updated(
         "sft_steps": 450,
         "sft_batch": 16,
         "sft_learning_rate": 3e-3,
+        "haiku_block": 0,
+        "haiku_learning_rate": 0.01,
     }
 )
 PROFILES = {
@@ -119,6 +129,7 @@ PROFILES = {
             "miniature_steps": 30,
             "habit_examples": 64,
             "sft_steps": 4,
+            "haiku_steps": 2,
             "steps": 2,
             "prompts_per_step": 2,
             "answers_per_prompt": 4,

@@ -10,7 +10,7 @@ from offtarget import study
 from offtarget.errors import OfftargetError
 from offtarget.hacking import layout as hacking
 from offtarget.laundering import layout as laundering
-from offtarget.laundering.profiles import PAIR
+from offtarget.laundering.profiles import TRAINED
 from offtarget.pipeline.execute import Job
 
 _UNTRAINED = ("base", "sft")
@@ -29,7 +29,7 @@ class Plan:
     def chosen(self, run: type[study.Run], seeds: Sequence[int]) -> list[tuple[str, int]]:
         """Arms and seeds: those asked for, or else a checkpoint's own, or else the usual ones."""
         known = run.known({"checkpoint": self.paths.get("checkpoint", "")})
-        arms = self.arms or ([known.arm] if known.arm else run.ARMS)
+        arms = self.arms or ([known.arm] if known.arm else run.USUAL_ARMS)
         seeds = self.seeds or (seeds if known.seed is None else [known.seed])
         return [(arm, seed) for seed in seeds for arm in arms]
 
@@ -65,19 +65,19 @@ class Plan:
 def hacking_jobs(plan: Plan) -> list[Job]:
     runs = [hacking.Run(arm, seed, **plan.paths) for arm, seed in plan.chosen(hacking.Run, [1])]
     _one_checkpoint(runs)
-    given = {(run.direction, run.arm) for run in runs if run.direction and run.arm != "baseline"}
+    given = {(run.direction, run.arm) for run in runs if run.direction and run.removes}
     if len(dict(given)) < len(given):
         raise OfftargetError("a direction is one arm's: choose that arm with --arms, or use {arm}")
     prepare = plan.prepare()
     directions = plan.step("directions", [prepare], plan.layout.directions_folder)
-    steps = [prepare, directions] if any(run.needs_directions for run in runs) else [prepare]
-    return steps + [plan.run(run, directions if run.needs_directions else prepare) for run in runs]
+    jobs = [plan.run(r, directions if plan.layout.needs_directions(r) else prepare) for r in runs]
+    return _with_steps(prepare, [directions], jobs)
 
 
 def laundering_jobs(plan: Plan) -> list[Job]:
     layout, settings = plan.layout, plan.layout.settings
     chosen = plan.chosen(laundering.Run, [1] if layout.profile == "smoke" else [1, 2])
-    runs = [laundering.Run(arm, seed, **plan.paths) for arm, seed in chosen if arm in PAIR]
+    runs = [laundering.Run(arm, seed, **plan.paths) for arm, seed in chosen if arm in TRAINED]
     if "checkpoint" in plan.paths:
         if "sft" in dict(chosen) or not runs:
             arm = "sft" if "sft" in dict(chosen) else "base"
@@ -92,10 +92,21 @@ def laundering_jobs(plan: Plan) -> list[Job]:
         runs += [laundering.Run("base", settings.sft_seed)]
     prepare = plan.prepare()
     habit = plan.step("habit", [prepare], layout.sft_folder)
-    jobs = [prepare, habit] if any(run.needs_sft for run in runs) else [prepare]
-    jobs += [plan.run(run, habit if run.needs_sft else prepare) for run in runs]
+    direction = plan.step("direction", [habit], layout.direction_folder)
+    jobs = [
+        plan.run(r, direction if r.removes else habit if r.needs_sft else prepare) for r in runs
+    ]
+    jobs = _with_steps(prepare, [habit, direction], jobs)
     judge = dataclasses.replace(plan.step("judge", jobs, lambda: None), verb="judge")
     return [*jobs, judge] if settings.judge else jobs
+
+
+def _with_steps(prepare: Job, steps: Sequence[Job], runs: list[Job]) -> list[Job]:
+    """The runs, after as many of the `steps`, each built on the last, as they need."""
+    count = max(
+        (n for n, step in enumerate(steps, 1) for run in runs if step in run.after), default=0
+    )
+    return [prepare, *steps[:count], *runs]
 
 
 def _one_checkpoint(runs: Sequence[study.Run]) -> None:

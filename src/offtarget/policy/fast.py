@@ -13,7 +13,7 @@ from offtarget.kernels import packed
 from offtarget.kernels.packed import Attend
 from offtarget.policy import hook
 from offtarget.policy.groups import Group
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edits
 
 if TYPE_CHECKING:
     from offtarget.policy.model import Policy
@@ -82,7 +82,7 @@ def forward(
     ids: Tensor,
     positions: Tensor,
     attends: Sequence[Attend],
-    edit: Edit | None,
+    edit: Edits,
     mask: Tensor,
     store: Callable[[int, Tensor, Tensor], None] | None = None,
 ) -> Tensor:
@@ -118,7 +118,7 @@ def forward(
         ).last_hidden_state[0]
 
 
-def hidden(policy: "Policy", groups: Sequence[Group], edit: Edit | None) -> Tensor:
+def hidden(policy: "Policy", groups: Sequence[Group], edit: Edits) -> Tensor:
     """As `Policy.hidden`. Each prompt is there once, without its last token, where edits begin."""
     ids: list[int] = []
     positions: list[int] = []

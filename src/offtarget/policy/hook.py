@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edit, Edits, each_of
 
 
 class _Wrapped(nn.Module):
@@ -45,7 +45,7 @@ def _change(edit: Edit, mask: Tensor, fast: bool, hidden: Tensor) -> Tensor:
 @contextlib.contextmanager
 def edited(
     blocks: nn.ModuleList,
-    edit: Edit | None,
+    edit: Edits,
     mask: Tensor,
     recomputed: int = 0,
     run: Callable[..., Tensor] | None = None,
@@ -55,14 +55,14 @@ def edited(
     The first `recomputed` blocks are checkpointed. The fast path calls each block through
     `run(index, block, ...)`.
     """
-    plain = {}
+    plain, edits = {}, {each.block: each for each in each_of(edit)}
     for index, block in enumerate(list(blocks)):
         call: Any = functools.partial(run, index, block) if run else block
         if index < recomputed:
             call = functools.partial(checkpoint, call, use_reentrant=False)
         change = None
-        if edit and index == edit.block:
-            change = functools.partial(_change, edit, mask, bool(run))
+        if index in edits:
+            change = functools.partial(_change, edits[index], mask, bool(run))
         if change or call is not block:
             plain[index], blocks[index] = block, _Wrapped(block, call, change)
     try:

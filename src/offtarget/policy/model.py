@@ -1,5 +1,6 @@
 """The policy: any decoder-only transformers model, scored on groups of answers."""
 
+import bisect
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from offtarget.errors import OfftargetError
 from offtarget.kernels.logprobs import token_logprobs
 from offtarget.policy import adapters, fast, hook, loading
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
-from offtarget.policy.removal import Edit, check_fit
+from offtarget.policy.removal import Edit, Edits, check_fit, each_of
 from offtarget.records import references
 from offtarget.settings import Settings
 
@@ -96,6 +97,12 @@ class Policy:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
+    def covering(self, tokens: Sequence[int], characters: int) -> int:
+        """The fewest of `tokens` that spell their text's first `characters`."""
+        return bisect.bisect_left(
+            range(len(tokens)), characters, key=lambda n: len(self.decode(tokens[:n]))
+        )
+
     def text(self, answer: Answer) -> str:
         """What an answer says, without its stop token."""
         return self.decode([token for token in answer.tokens if token not in self.stop_tokens])
@@ -104,9 +111,10 @@ class Policy:
         """A whole answer that says `text` and stops."""
         return Answer.written([*self.encode(text), self.tokenizer.eos_token_id])
 
-    def check(self, edit: Edit | None) -> None:
+    def check(self, edit: Edits) -> None:
         """Refuse an edit that was made for another model."""
-        check_fit(edit, self.config)
+        for each in each_of(edit):
+            check_fit(each, self.config)
 
     def logprobs(
         self, groups: Sequence[Group], temperature: float = 1.0, removal: Edit | None = None
@@ -116,7 +124,7 @@ class Policy:
         hidden, fused = self.hidden(groups, removal), self.fast and tokens.is_cuda
         return token_logprobs(self.head, hidden, tokens, temperature, fused)
 
-    def hidden(self, groups: Sequence[Group], edit: Edit | None = None) -> Tensor:
+    def hidden(self, groups: Sequence[Group], edit: Edits = None) -> Tensor:
         """The last hidden state at each position that predicts an answer token: [tokens, width]."""
         if self.fast:
             return fast.hidden(self, groups, edit)
@@ -125,7 +133,7 @@ class Policy:
             return self._hidden_shared(groups, edit)
         return self._hidden_rows(groups, edit, recompute)
 
-    def _hidden_rows(self, groups: Sequence[Group], edit: Edit | None, recompute: bool) -> Tensor:
+    def _hidden_rows(self, groups: Sequence[Group], edit: Edits, recompute: bool) -> Tensor:
         """The plain layout: a row for each answer, prompt included."""
         pairs = [(group.prompt.tokens, a.tokens) for group in groups for a in group.answers]
         ids, real = self._padded([prompt + answer[:-1] for prompt, answer in pairs])
@@ -137,7 +145,7 @@ class Policy:
             output = self.model.base_model(input_ids=ids, use_cache=False)
         return output.last_hidden_state[predicts]
 
-    def _hidden_shared(self, groups: Sequence[Group], edit: Edit | None) -> Tensor:
+    def _hidden_shared(self, groups: Sequence[Group], edit: Edits) -> Tensor:
         """Each prompt once. The answers attend to its keys and values, and gradients flow back."""
         cache, seen = self.prefill([g.prompt for g in groups], [len(g.answers) for g in groups])
         ids, real = self._padded(
@@ -158,7 +166,7 @@ class Policy:
             cache.reorder_cache(rows)
         return cache, real[rows]
 
-    def extend(self, ids: Tensor, real: Tensor, cache: Any, edit: Edit | None) -> Tensor:
+    def extend(self, ids: Tensor, real: Tensor, cache: Any, edit: Edits) -> Tensor:
         """Hidden states of new positions, all edited. `real` covers cached and new positions."""
         new = ids.shape[1]
         self.check(edit)

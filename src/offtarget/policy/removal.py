@@ -5,6 +5,7 @@ predict an answer token: from the last prompt token to the last answer token but
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,6 +26,14 @@ class Edit(Protocol):
 
     def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """The same for the rows of [..., width] where `mask` [...] is true, on the fast path."""
+
+
+# No edit, one, or several on different blocks.
+Edits = Edit | Sequence[Edit] | None
+
+
+def each_of(edits: Edits) -> Sequence[Edit]:
+    return edits if isinstance(edits, Sequence) else [edits] if edits else []
 
 
 @dataclass(eq=False)
