@@ -13,6 +13,7 @@ from helpers import (
     take_gradient,
 )
 
+from offtarget.hacking.hiding import trace
 from offtarget.policy import fast
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.removal import Addition, check_rows
@@ -93,6 +94,14 @@ def test_both_paths_write_the_same_answers(edit, budget):
     for first, second in zip(ours, plain, strict=True):
         assert (first.tokens, first.loss_mask) == (second.tokens, second.loss_mask)
         assert first.logprobs == pytest.approx(second.logprobs, abs=1e-4)
+
+
+def test_a_trace_is_the_same_on_both_paths():
+    ours, plain = (
+        list(trace(policy_on(path), GROUPS, make_removal(block=0), 4)) for path in ("fast", "plain")
+    )
+    assert len(plain) == 5
+    assert ours == [pytest.approx(row, abs=1e-4) for row in plain]
 
 
 def test_what_the_fast_path_does_not_cover_is_named():

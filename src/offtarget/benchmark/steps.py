@@ -14,10 +14,8 @@ from offtarget.benchmark import workload
 from offtarget.benchmark.workload import GIB, Bench, Scripted, now, run_steps, take_peak
 from offtarget.hacking.profiles import PROFILES as HACKING
 from offtarget.laundering.profiles import PROFILES as LAUNDERING
-from offtarget.policy import Answer, Group
 from offtarget.records.files import Row
 from offtarget.settings import Settings
-from offtarget.training.loss import grpo_backward
 
 OURS = {"implementation": "offtarget"}
 SHORT = np.full((4, 16), 256)
@@ -147,24 +145,12 @@ def _trl_config(settings: Settings, folder: str, length: int, on_gpu: bool) -> A
 
 
 def laundering(bench: Bench) -> Iterator[Row]:
-    """Shortened: one batch's last 32 decoding steps, and one micro-batch, at the full length."""
+    """One step in which every answer reasons up to the budget."""
     gc.collect()
-    length, tail = bench.size(2500), bench.size(32)
     settings = bench.fitted(LAUNDERING["paper"], think_budget=0)
-    policy, size = bench.policy("qwen3.5-4b", settings), settings.micro_batch
-    prompts = bench.prompts(policy, settings.sample_batch // 16, 2500 - 32)
-    sampler = Scripted(policy, settings, np.full((len(prompts), 16), tail))
-    for _ in range(2):
-        sampler.sample(prompts, 16, ["benchmark"])
-    sampled = {"seconds": sampler.seconds[-1], "peak_gib": sampler.peaks[-1]}
-    yield {"name": "laundering_sampling", "repeats": 1, "tokens": tail * len(prompts) * 16} | (
-        OURS | sampled
-    )
-    [prompt] = bench.prompts(policy, 1, 32)
-    for tokens in (tail, length):
-        answer = Answer((prompt.tokens * length)[:tokens], (True,) * tokens, (0.0,) * tokens)
-        take_peak()
-        began = now()
-        grpo_backward(policy, [Group(prompt, (answer,) * size)], [1.0] * size, settings, {})
-    updated = {"seconds": now() - began, "peak_gib": take_peak()}
-    yield {"name": "laundering_update", "repeats": 1, "tokens": size * length} | OURS | updated
+    policy = bench.policy("qwen3.5-4b", settings)
+    shape = settings.prompts_per_step, settings.answers_per_prompt
+    lengths = np.full(shape, bench.size(LAUNDERING["paper"].think_budget))
+    prompts = bench.prompts(policy, len(lengths), 32)
+    rows = run_steps(Scripted(policy, settings, lengths), prompts, None, 1)
+    yield from ({"name": f"laundering_{name}"} | OURS | row for name, row in rows.items())
