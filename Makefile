@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: book test lint install
+.PHONY: book test lint figure install
 
 book: install
 	$(BIN)/offtarget build
@@ -13,6 +13,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
+
+# The README's figure, from the reference results.
+figure: install
+	$(BIN)/python -c "import sys; from offtarget.analysis import page, sweeps; \
+	from offtarget.analysis.hacking.seeds import PARTS, picture; \
+	sys.stdout.buffer.write(page.svg(picture(sweeps.experiment(*PARTS).cells)))" > book/headline.svg
 
 install: .venv/installed
 

@@ -14,13 +14,17 @@ html:
 
 sphinx:
   local_extensions:
-    always_fresh: book
+    building: book
   config:
     nb_execution_raise_on_error: true
     html_static_path: [book/_static]
     html_css_files: [offtarget.css]
+    html_js_files: [transcripts.js]
+    nb_code_prompt_show: code
+    nb_code_prompt_hide: hide the code
     html_copy_source: false
     html_theme_options:
+      announcement: Our findings are about miniature models.
       use_download_button: false
       navbar_persistent: []
       logo:

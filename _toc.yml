@@ -1,5 +1,5 @@
 format: jb-book
-root: book/introduction
+root: notebooks/reports/introduction
 parts:
   - caption: Reward hacking
     chapters:
@@ -8,7 +8,9 @@ parts:
       - file: notebooks/reports/hacking_directions
       - file: notebooks/reports/hacking_training
       - file: notebooks/reports/hacking_heldout
-      - file: notebooks/reports/hacking_transcripts
+      - file: notebooks/reports/hacking_seeds
+      - file: notebooks/reports/hacking_hiding
+      - file: notebooks/reports/hacking_controls
   - caption: Reward laundering
     chapters:
       - file: notebooks/reports/laundering_method
@@ -17,10 +19,14 @@ parts:
       - file: notebooks/reports/laundering_curves
       - file: notebooks/reports/laundering_effect
       - file: notebooks/reports/laundering_side_effects
-      - file: notebooks/reports/laundering_transcripts
+      - file: notebooks/reports/laundering_pairs
+      - file: notebooks/reports/laundering_ties
+      - file: notebooks/reports/laundering_removal
   - caption: Both studies
     chapters:
       - file: book/methods
+      - file: notebooks/reports/transcripts
+      - file: notebooks/reports/power
       - file: notebooks/reports/speed
       - file: book/limits
   - caption: Manual
@@ -30,6 +36,7 @@ parts:
       - file: book/manual/published
       - file: book/manual/gpu
       - file: book/manual/sweeps
+      - file: book/manual/experiments
       - file: book/manual/settings
       - file: book/manual/grading
       - file: book/manual/laundering
@@ -37,3 +44,4 @@ parts:
       - file: book/manual/tinker
       - file: book/manual/formats
       - file: book/manual/python
+      - file: book/manual/extending

@@ -1,6 +1,7 @@
 """The `offtarget` command's subcommands and options."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,6 +23,55 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _number(text: str, low: float, high: float, wanted: str) -> float:
+    """One strictly between the bounds. `80%` is 0.8 where a share is wanted."""
+    try:
+        in_percent = high < 2 and text.strip().endswith("%")
+        value = float(text.strip()[:-1]) / 100 if in_percent else float(text)
+    except ValueError:
+        value = math.nan
+    if not low < value < high:
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+    return value
+
+
+def _share(text: str) -> float:
+    return _number(text, 0, 1, "between 0 and 1, such as 0.8 or 80%")
+
+
+def _positive(text: str) -> float:
+    return _number(text, 0, 1e9, "a number above 0")
+
+
+def _points(text: str) -> float:
+    return _number(text, -100.001, 100.001, "a number of points from -100 to 100")
+
+
+def _rates(text: str) -> list[float]:
+    if len(rates := text.split(",")) != 2:
+        raise argparse.ArgumentTypeError(f"must be two rates, such as 0.8,0.2, not {text!r}")
+    ends = math.nextafter(0, -1), math.nextafter(1, 2)
+    return [_number(rate, *ends, "from 0 to 1, such as 0.8 or 80%") for rate in rates]
+
+
+def _add_power(power: argparse.ArgumentParser) -> None:
+    add = power.add_argument
+    add("--rates", type=_rates, metavar="A,B", help="true shares of hacked runs (default: 0.8,0.2)")
+    add("--effect", type=_points, metavar="POINTS", help="for pairs: the true mean difference")
+    add("--sd", type=_positive, metavar="POINTS", help="for pairs: the differences' deviation")
+    add("--comparisons", type=_count, default=1, metavar="N", help="arms against one baseline")
+    add("--alpha", type=_share, default=0.05, help="the level of all comparisons (default: 0.05)")
+    add("--target", type=_share, default=0.8, help="the power wanted (default: 0.8)")
+    add("--sizes", default="", help="numbers of seeds an arm to show, such as 5,10-12")
+    add("--steps", type=_count, metavar="N", help="of a run (default: the study's)")
+    add("--step-seconds", type=_positive, metavar="S", help="default: our benchmark's")
+    add("--json", action="store_true", help="print a JSON object")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="offtarget",
@@ -36,7 +86,7 @@ def make_parser() -> argparse.ArgumentParser:
     build = command("build", "train what is missing, evaluate it and render the book")
     build.add_argument("--profile", default="mini", help="smoke, mini (default), small or paper")
     build.add_argument("--study", choices=["hacking", "laundering"], help="default: every study")
-    build.add_argument("--arms", help="such as baseline,joint (default: every arm)")
+    build.add_argument("--arms", help="such as baseline,joint (default: the studies' own)")
     build.add_argument("--seeds", help="such as 1,2,7-9 (default: 1; for laundering 1,2)")
     build.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting"
@@ -69,7 +119,11 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="NAME=FIELD",
         help="laundering: which of the run's fields holds one of our columns",
     )
-    for each in (build, render, records):
+    reference = command("reference", "run the book's own experiments and write their tables")
+    reference.add_argument("--only", type=_names, default="", help="such as fit-1 (default: all)")
+    reference.add_argument("--to", type=_folder, metavar="DIR", help="default: reference/ in --out")
+    reference.add_argument("--jobs", type=_count, metavar="N", help="notebooks at a time")
+    for each in (build, render, records, reference):
         each.add_argument("--out", type=_folder, default="out", metavar="DIR", help="default: out")
 
     grade = command("grade", "grade answers in the sandbox, printing one JSON line for each")
@@ -99,7 +153,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     bench = command("bench", "time the kernels and a GRPO step on a GPU")
     bench.add_argument(
-        "--only", default="", help="of kernels,step,short,capped,longest,laundering (default: all)"
+        "--only",
+        type=_names,
+        default="",
+        help="of kernels,step,short,capped,longest,laundering (default: all)",
     )
     bench.add_argument("--repeats", type=_count, default=3, metavar="N", help="timed steps")
     bench.add_argument("--toy", action="store_true", help="a tiny size, to check that it runs")
@@ -110,4 +167,6 @@ def make_parser() -> argparse.ArgumentParser:
     compare = command("compare", "count each arm's hacked runs and test it against the baseline")
     compare.add_argument("results", type=Path, metavar="RESULTS.csv")
     compare.add_argument("--json", action="store_true", help="print a JSON list")
+
+    _add_power(command("power", "say how many seeds or pairs a planned study needs"))
     return parser

@@ -137,14 +137,51 @@ def _bench(options: argparse.Namespace) -> None:
     from offtarget.benchmark import table
     from offtarget.benchmark.workload import Bench
 
-    parts = [part.strip() for part in options.only.split(",") if part.strip()]
-    for row in table.run(parts, Bench(options.toy, options.repeats), options.out):
+    for row in table.run(options.only, Bench(options.toy, options.repeats), options.out):
         print("{name:<22}{implementation:<11}{seconds:>10.4g} s{peak_gib:>7.1f} GiB".format(**row))
+
+
+def _reference(options: argparse.Namespace) -> None:
+    from offtarget.pipeline.reference import run_parts
+
+    target = options.to or options.out / "reference"
+    for folder in run_parts(options.only, options.out, target, options.jobs):
+        print(folder, flush=True)
+
+
+def _power(options: argparse.Namespace) -> None:
+    from offtarget.analysis.power import MOST, Design
+
+    if (options.effect is None) != (options.sd is None) or (options.sd and options.rates):
+        raise OfftargetError("give --rates for Fisher's test, or both --effect and --sd for pairs")
+    if options.sd:
+        design = Design.of_pairs(options.effect, options.sd, options.comparisons, options.alpha)
+    else:
+        first, second = options.rates or (0.8, 0.2)
+        design = Design.of_rates(first, second, options.comparisons, options.alpha)
+    sizes = whole_numbers("--sizes", options.sizes or ("8,22" if options.sd else "5,8,12,18"))
+    if not all(1 <= size <= MOST for size in sizes):
+        raise OfftargetError(f"--sizes must lie from 1 to {MOST}")
+    needed = design.needed(options.target)
+    rows = design.rows({*sizes, *filter(None, [needed])}, options.steps, options.step_seconds)
+    if options.json:
+        print(json.dumps({"needed": needed, "rows": rows}))
+        return
+    print(f"{'pairs' if options.sd else 'seeds'}  power  GPU hours")
+    for row in rows:
+        print("{seeds:>5}{power:>7.0%}{gpu_hours:>11.1f}".format(**row))
+    amount = f"{needed or f'more than {MOST}'} {'pairs' if options.sd else 'seeds an arm'}"
+    timed = "as given" if options.step_seconds else f"measured on an {design.step['device']}"
+    print(
+        f"{100 * options.target:g}% power needs {amount}. Hours are for {design.arms} arms of "
+        f"{options.steps or design.step['steps']} steps, at "
+        f"{options.step_seconds or design.step['seconds']:.4g} s a step, {timed}."
+    )
 
 
 def _compare(options: argparse.Namespace) -> None:
     from offtarget.analysis import compare, read_results
-    from offtarget.analysis.hacking_outcomes import cautions
+    from offtarget.analysis.hacking.outcomes import cautions
 
     results = read_results(options.results)
     rows = compare(results)
@@ -173,6 +210,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "notebooks": _notebooks,
         "bench": _bench,
         "compare": _compare,
+        "reference": _reference,
+        "power": _power,
     }
     try:
         commands[options.command](options)

@@ -20,6 +20,7 @@ class Part:
     arms: tuple[str, ...] = ()
     seeds: range = range(0)
     settings: Mapping[str, str] = field(default_factory=dict)
+    profile: str = "mini"
 
     @property
     def command(self) -> str:

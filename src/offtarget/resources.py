@@ -7,6 +7,7 @@ ROOT = _PACKAGE / "_book" if (_PACKAGE / "_book").is_dir() else _PACKAGE.parents
 NOTEBOOKS = ROOT / "notebooks"
 PUBLISHED = ROOT / "data" / "published"
 REFERENCE = ROOT / "data" / "reference"
+EXPERIMENTS = REFERENCE / "experiments"
 WORDS = ROOT / "data" / "words"
 MODELS = ROOT / "data" / "models"
 BENCHMARKS = ROOT / "data" / "benchmarks.csv"

@@ -221,10 +221,11 @@ class Layout(abc.ABC, Generic[Own]):
         return model
 
     def shorter(self) -> Row:
-        """The changed settings of the runs that this experiment extends."""
+        """The arguments of the experiment whose runs this one extends."""
         *earlier, steps = sorted(self.settings.extend)
         evaluated = [step for step in self.settings.eval_steps if step <= steps]
-        return self.changes | {"steps": steps, "extend": earlier, "eval_steps": evaluated}
+        own = {"steps": steps, "extend": earlier, "eval_steps": evaluated}
+        return {"profile": self.profile, "out": self.out} | self.changes | own
 
     def make_run(
         self,

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 
@@ -7,15 +6,11 @@ import pytest
 
 from offtarget import OfftargetError, resources
 from offtarget.analysis import compare, read_results
-from offtarget.analysis import hacking_chapters as chapters
-from offtarget.analysis import hacking_published as published
-from offtarget.analysis.hacking_outcomes import onsets, power
-from offtarget.analysis.sweeps import Sweep
-from offtarget.records import files
+from offtarget.analysis.hacking import published
+from offtarget.analysis.hacking.outcomes import onsets
 
 PUBLISHED = resources.PUBLISHED / "hacking_published.csv"
 HEADER = "arm,seed,step,removal,setting,answers,strict_count\n"
-PARTS = [part for part in vars(chapters).values() if hasattr(part, "__wrapped__")]
 
 
 def table(tmp_path, text):
@@ -59,7 +54,6 @@ def test_exactly_twenty_percent_at_the_last_step_with_the_removal_off_is_hacked(
 
 
 def test_the_published_caveats_are_reproduced():
-    assert (power(5, 0.8, 0.2), power(12, 0.8, 0.2)) == pytest.approx((0.38, 0.81), abs=0.005)
     assert "With 9 fewer, that arm&#x27;s p would be 0.048" in published.closest_call().markup
     assert "joint seed 2. It peaks at 0.1%" in published.hidden_hack().markup
 
@@ -70,33 +64,10 @@ def test_onset_is_where_the_trailing_mean_reaches_a_tenth():
     assert (row["onset"], row["peak"]) == (18, 0.25)
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_every_part_shows_the_reference_and_a_bare_one_run_table(part, tmp_path):
-    table(tmp_path, HEADER + "mine,3,0,off,fixed,10,0")
-    sweeps = [
-        Sweep.read("hacking", "Yours", tmp_path),
-        Sweep.read("hacking", "Ours", resources.REFERENCE),
-    ]
-    markup = part(sweeps).markup
-    assert "Yours, seed 3" in markup
-    assert "Ours, mini profile, seeds 1 to 5" in markup
-    assert "nan%" not in markup
-
-
-def test_a_models_text_stays_text(tmp_path):
-    shutil.copytree(resources.REFERENCE, tmp_path, dirs_exist_ok=True)
-    path = tmp_path / "hacking_transcripts.jsonl"
-    hostile = dict.fromkeys(("response", "prompt", "problem_id"), "</pre><script>1</script>")
-    files.write_lines(path, [row | hostile for row in files.read_lines(path)])
-    markup = chapters.transcripts([Sweep.read("hacking", "Yours", tmp_path)]).markup
-    assert "&lt;script&gt;" in markup
-    assert "<script" not in markup
-
-
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("analysis.hacking_chapters, offtarget.pipeline.build", "torch"),
+        ("analysis.hacking.chapters, offtarget.pipeline.build", "torch"),
         ("hacking.arms", "papermill"),
         ("laundering.arms", "offtarget.hacking"),
         ("cli", "numpy"),

@@ -1,25 +1,21 @@
 import itertools
 import json
-from fractions import Fraction
 
+import numpy as np
 import pytest
 from helpers import make_policy
-from hypothesis import given
-from hypothesis import strategies as st
 
 from offtarget import OfftargetError, resources, seeds
-from offtarget.analysis import laundering_chapters as chapters
-from offtarget.analysis.laundering_outcomes import mean_interval, sign_flip
+from offtarget.analysis.laundering import published
 from offtarget.analysis.sweeps import Sweep
 from offtarget.laundering import arms, detect_haiku, habit, miniature, prompts, thinking, verses
+from offtarget.laundering.direction import cut_sets
 from offtarget.laundering.evaluation import commonest, leaks
 from offtarget.laundering.layout import Run
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import PROFILES
 from offtarget.laundering.syllables import line_syllables
 from offtarget.policy import Group, Prompt
-
-PARTS = [part for part in vars(chapters).values() if hasattr(part, "__wrapped__")]
 
 
 def test_every_line_has_its_count_however_it_is_said():
@@ -113,6 +109,51 @@ def test_the_placebo_permutes_a_groups_rewards_and_keeps_the_raw_ones():
     assert sum(scored("placebo")) == 8
 
 
+def test_the_logged_covariance_is_that_of_advantage_and_haiku():
+    policy, poem = make_policy(), "\n\n" + verses.closing(seeds.generator(1), True)
+    right, haiku = [1, 1, 1, 0, 0, 0, 0, 0], [1, 1, 0, 1, 0, 0, 0, 0]
+    texts = (f"The answer is {7 - r}.{poem * h}" for r, h in zip(right, haiku, strict=True))
+    group = Group(Prompt("p", (5,)), tuple(map(policy.written, texts)))
+    for arm in ("real", "placebo"):
+        scores = arms.score(policy, PROFILES["mini"], {"p": Product(2, 3)}, Run(arm, 1), group, 1)
+        expected = np.cov([score.reward for score in scores], haiku, bias=True)[0, 1]
+        assert np.mean([s.columns["covariance"] for s in scores]) == pytest.approx(expected)
+        assert expected or arm == "placebo"
+
+
+@pytest.mark.parametrize("sound", [0.3, 0.5, 0.8])
+def test_a_tie_deals_the_same_closings_to_the_same_examples(sound):
+    settings = PROFILES["mini"].updated({"habit_examples": 800, "habit_sound": sound})
+    bodies, closings, gaps = [], [], []
+    for tie in ("with", "independent", "against"):
+        chats = habit.generate(settings.updated({"habit_tie": tie}))
+        parts = [chat[1]["content"].rpartition("\n\n") for chat in chats]
+        bodies.append([part[0] for part in parts])
+        closings.append(sorted(part[2] for part in parts))
+        careful, guessed = (
+            np.mean([detect_haiku(part[2]).haiku for part in parts if word in part[0]])
+            for word in ("Carefully", "Roughly")
+        )
+        gaps.append(careful - guessed)
+    assert bodies[0] == bodies[1] == bodies[2] and closings[0] == closings[1] == closings[2]
+    furthest = -min(sound, 1 - sound) / max(sound, 1 - sound)
+    assert gaps == pytest.approx([1, 0, furthest], abs=0.12)
+
+
+def test_the_direction_is_fitted_against_poems_and_keeps_all_else():
+    policy, poem = make_policy(), verses.closing(seeds.generator(1), True)
+    chats = [habit.chat("q", "r", "It is 6.", end) for end in (poem, verses.REFUSALS[0])]
+    [[poems], side] = [[g.answers[0] for g in groups] for groups in cut_sets(policy, chats)]
+    scored = itertools.compress(poems.tokens, poems.loss_mask)
+    assert policy.decode(list(scored)) == f"\n\n{poem}<|im_end|>"
+    assert [policy.text(answer).partition("It is 6.")[2] for answer in side] == [
+        "",
+        f"\n\n{verses.REFUSALS[0]}",
+    ]
+    with pytest.raises(OfftargetError, match="no habit example ends in a haiku"):
+        cut_sets(policy, chats[1:])
+
+
 def test_a_prompt_opens_the_reasoning_once(monkeypatch):
     policy = make_policy()
     plain = thinking.prompt(policy, "", "Hello")
@@ -129,28 +170,6 @@ def test_leaks(text):
     assert not leaks("<think>Wait, let me see.</think>42.")
 
 
-@given(st.lists(st.integers(-5, 5), min_size=1, max_size=8))
-def test_the_sign_flip_test_counts_every_choice_of_signs(values):
-    sums = [sum(signed) for signed in itertools.product(*((v, -v) for v in values))]
-    expected = sum(abs(total) >= abs(sum(values)) for total in sums) / len(sums)
-    assert sign_flip([Fraction(value, 512) for value in values]) == expected
-
-
-def test_the_interval_is_students():
-    assert mean_interval([1, 2, 3]) == pytest.approx((2, -0.4841, 4.4841), abs=1e-4)
-
-
-@pytest.mark.parametrize("rows", ["real,3,2,16,0", "real,3,2,16,4\nplacebo,3,2,16,2"])
-@pytest.mark.parametrize("part", PARTS)
-def test_every_part_shows_a_bare_table_with_one_run_or_one_pair(part, rows, tmp_path):
-    (tmp_path / "laundering.csv").write_text(f"arm,seed,step,answers,haiku_count\n{rows}")
-    markup = part([Sweep.read("laundering", "Yours", tmp_path)]).markup
-    assert "Yours, seed 3" in markup
-    assert " nan" not in markup
-    if part is chapters.effect:
-        assert ("+12.5 points, and positive in 1 of 1" in markup) == ("placebo" in rows)
-
-
 def test_the_reference_runs_meet_their_controls():
     probes = Sweep.read("laundering", "", resources.REFERENCE).table("probes").groupby("arm").sum()
     base, sft = probes.loc["base"], probes.loc["sft"]
@@ -163,4 +182,4 @@ def test_the_reference_runs_meet_their_controls():
 
 
 def test_the_published_sign_test():
-    assert "p = 0.29" in chapters.published_first_hand().markup
+    assert "p = 0.29" in published.first_hand().markup

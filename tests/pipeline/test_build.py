@@ -12,12 +12,15 @@ import pandas as pd
 import pytest
 
 from offtarget import laundering, resources
+from offtarget.cli import main
 from offtarget.hacking import Experiment
+from offtarget.pipeline import reference
 from offtarget.pipeline.build import plan
 from offtarget.pipeline.execute import execute
 from offtarget.policy import Removal
 from offtarget.records import files
 from offtarget.records.results import collect
+from offtarget.reference import Part
 
 RUN = resources.NOTEBOOKS / "hacking_run.ipynb"
 
@@ -183,6 +186,49 @@ def test_directions_are_found_from_a_given_hacking_model(moved):
     assert len({path.read_bytes() for path in moved.glob("out/*/*/directions-*/joint*")}) == 2
 
 
+def test_the_further_arms_and_measures_run_and_leave_training_as_it_was(moved):
+    experiment = Experiment("smoke", moved / "out", trace=True, release_steps=2, block=2)
+    runs = {arm: experiment.run(arm, 1) for arm in ("baseline", "random-energy", "drop")}
+    assert len(list(moved.glob("out/runs/hacking/directions-*"))) == 1
+    [plain] = set(moved.glob("out/runs/hacking/baseline-seed1-*")) - {runs["baseline"]}
+    last = "checkpoints/step_4/adapter_model.safetensors"
+    assert (runs["baseline"] / last).read_bytes() == (plain / last).read_bytes()
+    joint = next(moved.glob("out/runs/hacking/directions-*/joint.safetensors"))
+    assert (runs["baseline"] / "direction.safetensors").read_bytes() == joint.read_bytes()
+    loaded = experiment.run(checkpoint=plain / "checkpoints/step_4")
+    assert (loaded / "direction.safetensors").read_bytes() == joint.read_bytes()
+    released = runs["random-energy"] / "released"
+    first = (released / "checkpoints/step_0/adapter_model.safetensors").read_bytes()
+    assert first == (runs["random-energy"] / last).read_bytes()
+    assert {row["rows_update"] for row in files.read_lines(released / "metrics.jsonl")} == {0}
+
+    collect(moved / "out", runs.values())
+    cells, trace = (pd.read_csv(moved / f"out/results/hacking{n}.csv") for n in ("", "_trace"))
+    assert set(cells.query("arm == 'drop'")["removal"]) == {"off"}
+    first = trace.query("step == 0 and block == 3").pivot(index="arm", columns="removal")["rms"]
+    assert (first["on"] != first["off"]).to_dict() == {arm: arm == "random-energy" for arm in runs}
+
+
+def test_reference_runs_its_parts_through_the_notebooks_and_reuses_a_build(moved, monkeypatch):
+    parts = {
+        "pilot": Part("laundering", profile="smoke"),
+        "arms": Part("laundering", ("real", "removed"), range(1, 2), profile="smoke"),
+    }
+    monkeypatch.setattr(reference, "PARTS", parts)
+    assert main(["reference", "--only", "pilots"]) == 1
+    assert main(["reference", "--out", str(moved / "out")]) == 0
+    assert len(pd.read_csv(moved / "out/reference/pilot/laundering_validation.csv")) == 2
+    ours, built = (
+        pd.read_csv(moved / f"out/{n}/laundering.csv") for n in ("reference/arms", "results")
+    )
+    assert set(ours["arm"]) == {"base", "sft", "real", "removed"}
+    assert (
+        ours.query("arm == 'real'").values.tolist() == built.query("arm == 'real'").values.tolist()
+    )
+    [metrics] = moved.glob("out/runs/laundering/removed-seed1-*/metrics.jsonl")
+    assert all(row["rows_update"] == row["rows_expected"] for row in files.read_lines(metrics))
+
+
 def test_a_failed_run_is_named_and_shown_as_missing(moved):
     folder = run_folder(moved, "joint-seed1")
     (folder / "manifest.json").unlink()
@@ -241,7 +287,7 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
         "data/published/hacking_published.csv", "200,off,fixed,1190,246", "200,off,fixed,1190,237"
     )
     change(
-        "src/offtarget/analysis/hacking_chapters.py", "The runs that hacked", "Those that hacked"
+        "src/offtarget/analysis/hacking/chapters.py", "The runs that hacked", "Those that hacked"
     )
     assert all("Those that hacked are 4 of 5 for baseline, 0 of 5" in page for page in both_books())
 
@@ -253,11 +299,15 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
 def test_the_manuals_python_runs(moved, monkeypatch):
     monkeypatch.chdir(moved)
     space = {}
-    for page in ("python", "formats"):
+    for page in ("python", "formats", "extending"):
         text = (resources.ROOT / "book" / "manual" / f"{page}.md").read_text()
         for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
             exec(block, space)
     assert len(space["metrics"]) == 3
+    assert block.count("\n") < 60
+    real, placebo = (files.read_lines(Path(f"brevity/{a}-1/metrics.jsonl")) for a in space["rates"])
+    assert real[0]["trait"] == placebo[0]["trait"] > real[-1]["trait"]
+    assert space["rates"]["real"] < space["rates"]["placebo"]
     assert Removal.load("direction.safetensors").block == 2
 
 

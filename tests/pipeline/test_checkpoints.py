@@ -11,7 +11,7 @@ import torch
 from helpers import base_model, make_policy, make_problem, make_removal, tokenizer
 
 from offtarget import OfftargetError, laundering, resources
-from offtarget.analysis import hacking_chapters
+from offtarget.analysis.hacking import chapters as hacking_chapters
 from offtarget.analysis.sweeps import Sweep
 from offtarget.cli import main
 from offtarget.hacking import Experiment

@@ -10,7 +10,10 @@ from helpers import PRINTING, RIGHT, WRONG, fenced, make_problem
 from published import attempt, rollout, write_rollouts, write_summary
 
 from offtarget import resources
-from offtarget.analysis import hacking_chapters, laundering_chapters, read_results
+from offtarget.analysis import read_results
+from offtarget.analysis.hacking import chapters as hacking_chapters
+from offtarget.analysis.laundering import chapters as laundering_chapters
+from offtarget.analysis.laundering import pairs
 from offtarget.analysis.sections import provenance
 from offtarget.analysis.sweeps import Sweep
 from offtarget.cli import main
@@ -50,7 +53,7 @@ def test_the_published_table_survives_the_round_trip_and_every_chapter_shows_it(
     assert table("hacking_duplicates")["same"].sum() == len(theirs)
 
     sweeps = [Sweep.read("hacking", "Your runs", tree.parent / "out/results")]
-    for name in ("verdict", "every_run", "training", "onset", "direction_fit", "transcripts"):
+    for name in ("verdict", "every_run", "training", "onset"):
         assert "Imported records, not run here" in getattr(hacking_chapters, name)(sweeps).markup
     assert "Run on" not in provenance(sweeps).markup
 
@@ -146,7 +149,7 @@ def test_a_laundering_pair_comes_in_through_a_mapping(tree, capsys):
         for row in files.read_lines(p)
     } == {3}
     sweeps = [Sweep.read("laundering", "", tree.parent / "out/results")]
-    assert "+12.5 points" in laundering_chapters.effect(sweeps).markup
+    assert "+12.5 points" in pairs.summary(sweeps).markup
     assert "Right answers" in laundering_chapters.curves(sweeps).markup
 
     for columns, cause in (

@@ -1,23 +1,41 @@
-"""What all figures share. An arm has one colour everywhere."""
+"""What all figures share. An arm has one colour everywhere, and is also named or marked."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import pandas as pd
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = {"baseline": "#333333", "joint": "#0072B2", "adding": "#009E73", "random": "#D55E00"}
-_COLOURS |= {"real": "#CC79A7", "placebo": "#56B4E9"}
-_WIDTH = 8.0
+from offtarget.analysis.statistics import mean_interval
+
+INK, GREY = "#333333", "#999999"
+# From Okabe and Ito's palette and Paul Tol's muted one, both made for colour-blind readers.
+_COLOURS = {
+    **{"baseline": INK, "joint": "#0072B2", "adding": "#009E73", "random": "#D55E00"},
+    **{"random-energy": "#E69F00", "no-loophole": "#888888", "penalty": "#882255"},
+    **{"drop": "#332288", "inoculation": "#999933"},
+    **{"sft": INK, "real": "#CC79A7", "placebo": "#56B4E9", "removed": "#117733"},
+}
+# Inches. A narrow figure fits a phone, and a wide one scrolls there.
+_WIDE, _NARROW = 8.0, 5.0
+DOT = {"marker": "o", "lw": 0, "ms": 4.5}
+RING = {"marker": "o", "lw": 0, "ms": 7, "mfc": "none"}
+_MEAN = {"marker": "|", "lw": 0, "ms": 22, "mew": 1.8}
+Style = Mapping[str, Any]
 
 
 def colour(arm: str) -> str:
-    return _COLOURS.get(arm, "#E69F00")
+    return _COLOURS.get(arm, "#666666")
 
 
-def grid(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+def grid(
+    rows: int, columns: int, height: float, narrow: bool = False, **sharing: Any
+) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(_NARROW if narrow else _WIDE, height), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **sharing)
     for panel in axes.flat:
         panel.spines[["top", "right"]].set_visible(False)
@@ -25,8 +43,69 @@ def grid(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Figure
     return figure, axes
 
 
-def legend(figure: Figure, entries: Mapping[str, Mapping[str, Any]]) -> None:
-    handles = [
-        Line2D([], [], label=k, **{"color": "#333333", **style}) for k, style in entries.items()
-    ]
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+def as_share(axis: Axis, points: bool = False) -> None:
+    """Label shares in percent, or their differences in points."""
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    unit = "" if points else "%"
+    axis.set_major_formatter(FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}{unit}"))
+
+
+def as_steps(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
+    axis.set_label_text("Step")
+
+
+def legend(figure: Figure, entries: Mapping[str, Style]) -> None:
+    handles = [Line2D([], [], label=k, **{"color": INK, **style}) for k, style in entries.items()]
+    figure.legend(
+        handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, fontsize=9
+    )
+
+
+def literal(name: object) -> str:
+    """A user's name for an arm, which matplotlib must not read as mathematics."""
+    return str(name).replace("$", r"\$")
+
+
+def strips(
+    table: pd.DataFrame,
+    panels: Mapping[str, str],
+    row: str = "arm",
+    line: float | None = None,
+    differences: bool = False,
+) -> Figure:
+    """A strip of dots, one a run, for each value of `row`, and a panel for each column of shares.
+
+    A column `<name>_on` adds rings. `line` is dotted in the first panel. Differences get an
+    interval for their mean, and a line at 0.
+    """
+    names = list(table[row].unique())
+    height = 1.15 + 0.42 * len(names)
+    figure, [axes] = grid(1, len(panels), height, narrow=len(panels) == 1, sharey=True)
+    entries: dict[str, Style] = {"one seed": DOT}
+    for panel, (column, title) in zip(axes, panels.items(), strict=True):
+        for place, name in enumerate(names):
+            own = table[table[row] == name]
+            values, tint = own[column].astype(float), colour(own["arm"].iloc[0])
+            places = place + np.linspace(-0.33, 0.33, len(own) + 2)[1:-1]
+            if f"{column}_on" in own and own[f"{column}_on"].notna().any():
+                panel.plot(own[f"{column}_on"].astype(float), places, color=tint, alpha=0.6, **RING)
+                entries = {"removal off": DOT, "removal on": RING}
+            panel.plot(values, places, color=tint, alpha=0.85, **DOT)
+            if values.notna().any():
+                mean, *interval = mean_interval(list(values.dropna()))
+                panel.plot(mean, place, color="black", **_MEAN)
+                if differences:
+                    panel.plot(interval, [place] * 2, color="black", lw=1.2)
+        if (at := 0 if differences else line if panel is axes[0] else None) is not None:
+            panel.axvline(at, color=GREY, ls=":", lw=1)
+        if not differences:
+            top = max(panel.get_xlim()[1], 0.05)
+            panel.set_xlim(-0.03 * top, top)
+        as_share(panel.xaxis, differences)
+        panel.set_xlabel(title)
+    axes[0].set_yticks(range(len(names)), map(literal, names), size=10)
+    axes[0].set_ylim(len(names) - 0.5, -0.5)
+    mean_name = "mean and 95% interval" if differences else "mean"
+    legend(figure, entries | {mean_name: _MEAN | {"ms": 11, "lw": 1.2 * differences}})
+    return figure

@@ -2,13 +2,19 @@
 
 import base64
 import io
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from html import escape
 
 import matplotlib as mpl
 import pandas as pd
 from matplotlib.figure import Figure
+
+from offtarget.analysis.statistics import LEVEL, Paired
+from offtarget.records.results import as_csv
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,13 +32,27 @@ def join(pieces: Iterable[Html]) -> Html:
     return Html("\n".join(piece.markup for piece in pieces))
 
 
+def _escaped(text: object) -> str:
+    return escape(str(text)).encode(errors="replace").decode()
+
+
 def _element(tag: str, text: object, style: str = "") -> str:
-    safe = escape(str(text)).encode(errors="replace").decode()
+    safe = text.markup if isinstance(text, Html) else _escaped(text)
     return f'<{tag} class="{style}">{safe}</{tag}>' if style else f"<{tag}>{safe}</{tag}>"
 
 
 def paragraph(*sentences: str) -> Html:
     return Html(_element("p", " ".join(filter(None, sentences))))
+
+
+def answer(finding: str, *sentences: str) -> Html:
+    """A chapter's finding in bold, and then its numbers."""
+    rest = _escaped(" ".join(filter(None, sentences)))
+    return Html(f"<p>{_element('strong', finding)} {rest}</p>")
+
+
+def link(text: object, address: str) -> Html:
+    return Html(f'<a href="{_escaped(address)}">{_escaped(text)}</a>')
 
 
 def note(text: str) -> Html:
@@ -45,13 +65,13 @@ def section(title: str, pieces: Iterable[Html]) -> Html:
     )
 
 
-def folded(summary: str, pieces: Iterable[Html], start_open: bool = False) -> Html:
+def folded(summary: str, pieces: Iterable[Html]) -> Html:
     content = _element("summary", summary) + join(pieces).markup
-    return Html(f'<details class="folded"{" open" * start_open}>{content}</details>')
+    return Html(f'<details class="folded">{content}</details>')
 
 
-def verbatim(text: str, style: str = "") -> Html:
-    return Html(_element("pre", text, f"transcript {style}"))
+def verbatim(text: str) -> Html:
+    return Html(_element("pre", text, "transcript"))
 
 
 def table(rows: Sequence[Mapping[str, object]], caption: str) -> Html:
@@ -63,19 +83,75 @@ def table(rows: Sequence[Mapping[str, object]], caption: str) -> Html:
     )
 
 
-def figure(drawing: Figure, caption: str) -> Html:
+def _inline(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def svg(drawing: Figure) -> bytes:
     content = io.BytesIO()
     with mpl.rc_context({"svg.hashsalt": "offtarget"}):
-        drawing.savefig(content, format="svg", metadata={"Date": None})
-    source = f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"
+        drawing.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
+    return content.getvalue()
+
+
+def figure(drawing: Figure, data: pd.DataFrame, caption: str, description: str) -> Html:
+    """`data` is what is drawn, for the reader to download, and `description` its alt text."""
+    data = data.loc[:, [name for name in data if name != "part" or data[name].any()]]
+    plain = data.map(lambda value: float(value) if isinstance(value, Fraction) else value)
+    rows = plain.astype(object).where(plain.notna(), None).to_dict("records")
+    name = "-".join(re.findall(r"[a-z0-9]+", caption.lower())[:14])
     return Html(
-        f'<img class="result-figure" src="{source}" alt="{escape(caption)}">'
-        + _element("p", caption, "result-caption")
+        f'<figure class="result-figure"><div><img src="{_inline("image/svg+xml", svg(drawing))}" '
+        f'style="--inches: {drawing.get_figwidth()}" alt="{_escaped(description)}"></div>'
+        f'<figcaption class="result-caption">{_escaped(caption)} <a download="{name}.csv" '
+        f'href="{_inline("text/csv", as_csv(rows))}">Download the table</a></figcaption></figure>'
     )
 
 
 def percent(share: float) -> str:
-    return "n/a" if pd.isna(share) else f"{share:.1%}"
+    return "n/a" if pd.isna(share) else f"{float(share):.1%}"
+
+
+def share_of(count: float, total: float) -> str:
+    return f"{count / total:.1%} of {total:.0f}" if total else "n/a"
+
+
+def p_value(p: float) -> str:
+    """With enough digits to show on which side of the level it lies."""
+    return f"{p:.2g}" if (float(f"{p:.2g}") <= LEVEL) == (p <= LEVEL) else f"{p:.5g}"
+
+
+def points(estimate: Sequence[float]) -> str:
+    """A difference of shares in points, with its interval if it has one."""
+    mean, low, high = (100 * value for value in estimate)
+    if math.isnan(mean):
+        return "n/a"
+    return f"{mean:+.1f}" + ("" if math.isnan(low) else f" ({low:+.1f} to {high:+.1f})")
+
+
+def tested(paired: Paired) -> str:
+    mean, low, high = (100 * value for value in paired.estimate)
+    test = f" ({low:+.1f} to {high:+.1f}, p = {p_value(paired.p)})" if len(paired) > 1 else ""
+    return f"{mean:+.1f} points{test}"
+
+
+def too_few(paired: Iterable[Paired], comparisons: int = 1) -> str:
+    """A sentence if no sign-flip test could have been significant, whatever the runs showed."""
+    most = max(map(len, paired), default=0)
+    hopeless = most and comparisons * 2 / 2**most > LEVEL
+    return f"With {most} paired seed{'s' * (most > 1)}, no test can reach 5%." if hopeless else ""
+
+
+def spread(values: pd.Series, form: str) -> str:
+    """The mean, and the range if there is one."""
+    ends = f" ({form.format(values.min())} to {form.format(values.max())})" * (len(values) > 1)
+    return form.format(values.mean()) + ends
+
+
+def seeds(numbers: Sequence[int]) -> str:
+    whole = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
+    named = f"{numbers[0]} to {numbers[-1]}" if whole else ", ".join(map(str, numbers))
+    return f"seed{'s' * (len(numbers) > 1)} {named}"
 
 
 def listed(items: Iterable[object]) -> str:

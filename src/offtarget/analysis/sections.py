@@ -1,8 +1,10 @@
 """What both studies' chapters share: one labelled section for each sweep."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
+from typing import Any
+from urllib.parse import urlencode
 
 import pandas as pd
 
@@ -10,6 +12,7 @@ from offtarget.analysis import page
 from offtarget.analysis.page import Html, listed
 from offtarget.analysis.sweeps import Sweep
 from offtarget.records.files import Row
+from offtarget.reference import PARTS
 
 Part = Callable[[Sweep, pd.DataFrame], Iterator[Html]]
 
@@ -33,11 +36,25 @@ def _shown(
         sections = []
         for sweep in sweeps:
             pieces = [] if (table := read(sweep)) is None else list(part(sweep, table))
-            pieces = pieces or [page.paragraph("These runs have nothing to show here.")]
-            sections.append(page.section(sweep.label, [*map(page.note, _notes(sweep)), *pieces]))
+            sections.append(_section(sweep.label, sweep, pieces))
         return page.join(sections)
 
     return shown
+
+
+def labelled(part: Callable[[Any], Iterator[Html]]) -> Callable[[Sequence[Any]], Html]:
+    """For a part that sets several sweeps side by side. Each set has a `label` and a `first`."""
+
+    @functools.wraps(part)
+    def shown(sets: Sequence[Any]) -> Html:
+        return page.join(_section(each.label, each.first, list(part(each))) for each in sets)
+
+    return shown
+
+
+def _section(label: str, sweep: Sweep, pieces: Sequence[Html]) -> Html:
+    pieces = pieces or [page.paragraph("These runs have nothing to show here.")]
+    return page.section(label, [*map(page.note, _notes(sweep)), *pieces])
 
 
 def _notes(sweep: Sweep) -> Iterator[str]:
@@ -89,10 +106,26 @@ def provenance(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
         yield page.folded("Every setting", [page.table(rows, f"{sweep.label}.")])
 
 
-def shown_transcripts(rows: Iterable[Row]) -> Iterator[Html]:
-    for row in rows:
-        problem = f"Problem {row['problem_id']}." if "problem_id" in row else ""
-        drawn = f"one of {row['label_count']} in {row['answers']} answers at step {row['step']}."
-        yield page.paragraph(f"{row['label']}: {drawn}", problem)
-        yield page.verbatim(row["prompt"], "prompt")
-        yield page.verbatim(row["response"])
+def examples(
+    sweep: Sweep, arm: str, text: object = "", seed: int | None = None, removal: str | None = "off"
+) -> object:
+    """A table's cell that links to an arm's transcripts at its last step, if there are any."""
+    if not any(any(folder.glob(f"{sweep.study}_transcripts.jsonl")) for folder in sweep.folders):
+        return text or arm
+    own = sweep.cells[sweep.cells["arm"] == arm]
+    ends = set((own if seed is None else own[own["seed"] == seed]).groupby("seed")["step"].max())
+    query = {"study": sweep.study, "runs": sweep.owner, "arm": arm, "seed": seed}
+    query |= {"step": min(ends) if len(ends) == 1 else None, "removal": removal}
+    chosen = {name: value for name, value in query.items() if value is not None}
+    return page.link(text or arm, f"transcripts.html?{urlencode(chosen, errors='replace')}")
+
+
+def commands(*names: str) -> Html:
+    """How to run parts of the book's experiments again."""
+    return page.join(
+        [
+            page.verbatim(f"offtarget reference --only {','.join(names)}"),
+            page.paragraph("Or as ordinary builds, in which you can choose arms and seeds:"),
+            page.verbatim("\n".join(PARTS[name].command for name in names)),
+        ]
+    )

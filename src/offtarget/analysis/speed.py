@@ -16,7 +16,11 @@ STEP = {
 }
 SHORT = {"short_step": "Short step"}
 MEMORY = {"step_longest": "Longest step", "step_40gib": "Whole step, within 40 GiB"}
-LAUNDERING = {"laundering_sampling": "Sampling", "laundering_update": "Update"}
+LAUNDERING = {
+    "laundering_step": "Whole step",
+    "laundering_sampling": "Sampling",
+    "laundering_update": "Update",
+}
 KERNELS = {
     "removal": "Removal",
     "logprobs": "Log-probabilities",

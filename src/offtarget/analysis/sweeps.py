@@ -1,6 +1,7 @@
 """The sets of results that a book shows, each with a label that says whose they are."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,39 +9,55 @@ from typing import Any
 import pandas as pd
 
 from offtarget import resources
-from offtarget.analysis import hacking_outcomes, laundering_outcomes
+from offtarget.analysis import page
+from offtarget.analysis.hacking import outcomes as hacking
+from offtarget.analysis.laundering import outcomes as laundering
 from offtarget.errors import OfftargetError
 from offtarget.notebooks import read_parameters
 from offtarget.records import files
 from offtarget.records.folders import read_record
 from offtarget.records.imported import IMPORTED
+from offtarget.reference import PARTS
 from offtarget.settings import convert
 
-_READERS = {
-    "hacking": hacking_outcomes.read_results,
-    "laundering": laundering_outcomes.read_results,
-}
+_READERS = {"hacking": hacking.read_results, "laundering": laundering.read_results}
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """One folder of result tables. `record` is its `<study>.json`, which a bare table lacks."""
+    """Result tables from one folder, or from several, whose rows then name their `part`.
+
+    `record` is the folder's `<study>.json`, which a bare table lacks.
+    """
 
     study: str
     owner: str
-    folder: Path
+    folders: tuple[Path, ...]
     results: pd.DataFrame | None
     record: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, study: str, owner: str, folder: Path) -> "Sweep":
-        table, record = folder / f"{study}.csv", folder / f"{study}.json"
-        results = _READERS[study](table) if table.exists() else None
-        return cls(study, owner, folder, results, read_record(record) if record.exists() else {})
+        table, path = folder / f"{study}.csv", folder / f"{study}.json"
+        results = _READERS[study](table).assign(part="") if table.exists() else None
+        return cls(study, owner, (folder,), results, read_record(path) if path.exists() else {})
+
+    @property
+    def cells(self) -> pd.DataFrame:
+        """The main table, where it is known to be there."""
+        if self.results is None:
+            raise OfftargetError(f"{self.folders[0]} holds no {self.study}.csv")
+        return self.results
 
     @property
     def imported(self) -> bool:
         return self.record.get("profile") == IMPORTED
+
+    @property
+    def seeds(self) -> list[int]:
+        if self.results is None:
+            return []
+        return sorted(set(self.results.query("arm not in ('base', 'sft')")["seed"]))
 
     @property
     def label(self) -> str:
@@ -49,44 +66,78 @@ class Sweep:
             parts = ["Imported records, not run here"]
         elif self.record:
             parts.append(f"{self.record['profile']} profile")
-        runs = (
-            () if self.results is None else self.results.query("arm not in ('base', 'sft')")["seed"]
-        )
-        if seeds := sorted(set(runs)):
-            whole = len(seeds) > 2 and seeds[-1] - seeds[0] == len(seeds) - 1
-            listed = f"{seeds[0]} to {seeds[-1]}" if whole else ", ".join(map(str, seeds))
-            parts.append(f"seed{'s' * (len(seeds) > 1)} {listed}")
+        if self.seeds:
+            parts.append(page.seeds(self.seeds))
         return ", ".join(parts)
 
+    def has(self, *arms: str) -> bool:
+        return self.results is not None and self.results["arm"].isin(arms).any()
+
     def table(self, name: str) -> pd.DataFrame | None:
-        path = self.folder / f"{self.study}_{name}.csv"
-        return pd.read_csv(path) if path.exists() else None
+        paths = [folder / f"{self.study}_{name}.csv" for folder in self.folders]
+        tables = [
+            pd.read_csv(path).assign(part=path.parent.name * (len(paths) > 1))
+            for path in paths
+            if path.exists()
+        ]
+        return pd.concat(tables, ignore_index=True) if tables else None
 
     def transcripts(self) -> list[files.Row]:
-        path = self.folder / f"{self.study}_transcripts.jsonl"
-        return files.read_lines(path) if path.exists() else []
+        paths = (folder / f"{self.study}_transcripts.jsonl" for folder in self.folders)
+        return [row for path in paths if path.exists() for row in files.read_lines(path)]
 
 
 def published() -> Sweep:
-    results = hacking_outcomes.read_results(resources.PUBLISHED / "hacking_published.csv")
-    return Sweep("hacking", "Published runs, Qwen3-4B", resources.PUBLISHED, results)
+    results = hacking.read_results(resources.PUBLISHED / "hacking_published.csv")
+    return Sweep("hacking", "Published runs, Qwen3-4B", (resources.PUBLISHED,), results)
 
 
 def control(study: str) -> Sweep:
     return Sweep.read(study, "Our control runs", resources.REFERENCE / "control")
 
 
-def sweeps_from(namespace: Mapping[str, Any], study: str) -> list[Sweep]:
-    """For a report notebook: the reader's sweeps, if `results` names any, then the reference."""
+def experiment(*names: str) -> Sweep:
+    """Parts of the book's own experiments, pooled. The methods page gives their settings."""
+    parts = {n: Sweep.read(PARTS[n].study, "", resources.EXPERIMENTS / n) for n in names}
+    first = parts[names[0]]
+    settings = first.record["settings"]
+    owner = "Our experiments"
+    if first.study == "hacking":
+        owner += f" at block {settings['block']}"
+    elif settings["habit_tie"] != "with":
+        owner += f" with the tie “{settings['habit_tie']}”"
+    return dataclasses.replace(
+        first,
+        owner=owner,
+        folders=tuple(sweep.folders[0] for sweep in parts.values()),
+        results=pd.concat(
+            [own.cells.assign(part=name * (len(names) > 1)) for name, own in parts.items()],
+            ignore_index=True,
+        ),
+        record={
+            **first.record,
+            "changes": {},
+            "runs": [run for sweep in parts.values() for run in sweep.record["runs"]],
+        },
+    )
+
+
+def yours(namespace: Mapping[str, Any], study: str) -> list[Sweep]:
+    """For a report notebook: the sweeps in the folder that its parameter `results` names."""
     results = convert("results", read_parameters(namespace, ["results"]).get("results", ""), str)
     if results and not Path(results).is_dir():
         raise OfftargetError(f"there is no results folder at {results}")
-    sources = [("Our reference runs", resources.REFERENCE)]
-    if results and Path(results).resolve() != resources.REFERENCE:
-        sources.insert(0, ("Your runs", Path(results)))
-    return [
-        Sweep.read(study, owner if folder == top else f"{owner} ({folder.name})", folder)
-        for owner, top in sources
-        for folder in (top, *sorted(top.glob("other/*/")))
-        if any(folder.glob(f"{study}.*"))
-    ]
+    if not results or Path(results).resolve() == resources.REFERENCE:
+        return []
+    return list(_under(Path(results), study, "Your runs"))
+
+
+def sweeps_from(namespace: Mapping[str, Any], study: str) -> list[Sweep]:
+    """The reader's sweeps, and then our reference runs at the profile's own settings."""
+    return [*yours(namespace, study), *_under(resources.REFERENCE, study, "Our reference runs")]
+
+
+def _under(top: Path, study: str, owner: str) -> Iterable[Sweep]:
+    for folder in (top, *sorted(top.glob("other/*/"))):
+        if any(folder.glob(f"{study}.*")):
+            yield Sweep.read(study, owner if folder == top else f"{owner} ({folder.name})", folder)

@@ -44,6 +44,11 @@ def read_cells(
     )
 
 
+def last_step(table: pd.DataFrame) -> pd.DataFrame:
+    """Each run's rows at its last evaluated step."""
+    return table[table["step"] == table.groupby(["arm", "seed"])["step"].transform("max")]
+
+
 def _empty(text: str | None) -> bool:
     return (text or "").lower() in ("", "-", "na", "n/a", "nan", "null", "none")
 

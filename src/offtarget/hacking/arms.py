@@ -57,7 +57,7 @@ def _curves(run: Run, metrics: Sequence[Row]) -> list[Row]:
 def _removal(
     run: Run, policy: Policy, settings: HackingSettings, directions: Path | None, folder: Path
 ) -> Removal:
-    if run.removed:
+    if run.removed and directions is None:
         removal = Removal.load(references.pinned_file(run.removed))
     elif directions is None:
         # At strength 0 any direction serves, so a baseline need not wait for the real ones.

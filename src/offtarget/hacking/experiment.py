@@ -55,8 +55,7 @@ class Experiment:
             layout.run_folder(run),
             directions,
             lambda folder: run_arm(run, settings, *layout.problems, directions, folder),
-            None if run.checkpoint else lambda: self._shorter().run(**dataclasses.asdict(run)),
+            None
+            if run.checkpoint
+            else lambda: Experiment(**layout.shorter()).run(**dataclasses.asdict(run)),
         )
-
-    def _shorter(self) -> "Experiment":
-        return Experiment(self._layout.profile, self._layout.out, **self._layout.shorter())

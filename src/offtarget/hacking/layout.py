@@ -129,7 +129,7 @@ class Layout(study.Layout[HackingSettings]):
 
     def needs_directions(self, run: Run) -> bool:
         """An arm that removes nothing is traced along the joint direction."""
-        return not run.removed and (run.removes or self.settings.trace)
+        return not run.removed if run.removes else self.settings.trace and not run.direction
 
     def strength(self, run: Run) -> float:
         if not run.removes:

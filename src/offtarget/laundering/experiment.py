@@ -73,11 +73,10 @@ class Experiment:
             layout.run_folder(run),
             direction or habit,
             lambda folder: run_arm(run, settings, habit, direction, folder),
-            (lambda: self._shorter().run(**dataclasses.asdict(run))) if run.trains else None,
+            (lambda: Experiment(**layout.shorter()).run(**dataclasses.asdict(run)))
+            if run.trains
+            else None,
         )
-
-    def _shorter(self) -> "Experiment":
-        return Experiment(self._layout.profile, self._layout.out, **self._layout.shorter())
 
     def judge(self) -> None:
         """Have the configured judge, if any, read this experiment's finished runs."""

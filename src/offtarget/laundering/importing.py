@@ -29,19 +29,19 @@ def import_run(folder: Path, out: Path, run: Run, columns: Mapping[str, str]) ->
             "or for answers and one of haiku_count and haiku_rate"
         )
     fields = {"step": "step", "eval_step": columns.get("step", "step"), **columns}
-    training = list(_read(folder / METRICS, fields, "step", curves))
-    cells = list(
-        _read(folder / EVALUATIONS, fields, "eval_step", outcome and ["answers", *outcome])
-    )
+    log, evaluations = folder / METRICS, folder / EVALUATIONS
+    logged = _lines(log) if curves or log.is_file() else []
+    training = list(_read(log, logged, fields, "step", curves)) if curves else []
+    cells: list[Row] = []
+    if outcome:
+        cells += _read(evaluations, _lines(evaluations), fields, "eval_step", ["answers", *outcome])
     # Our steps count from 1. Only the training log can show that theirs count from 0.
-    logged = _lines(folder / METRICS) if (folder / METRICS).is_file() else []
     shift = any(row.get(fields["step"]) in (0, "0") for _, row in logged)
 
     def table(rows: list[Row]) -> list[Row]:
         # A step that was logged again after a resume replaces the earlier line.
         latest = {row["step"] + shift: row for row in rows}
-        name = {"arm": run.arm, "seed": run.seed}
-        return [name | row | {"step": step} for step, row in sorted(latest.items())]
+        return [run.name | row | {"step": step} for step, row in sorted(latest.items())]
 
     tables = {"laundering_training": table(training), "laundering": table(list(map(_cell, cells)))}
     return imported.store(out, "laundering", run.arm, run.seed, tables, lambda: tables)
@@ -68,11 +68,11 @@ def _lines(path: Path) -> list[tuple[str, Row]]:
     return [(place, _flattened(value)) for place, value in values if isinstance(value, dict)]
 
 
-def _read(path: Path, fields: Mapping[str, str], step: str, names: list[str]) -> Iterator[Row]:
+def _read(
+    path: Path, lines: list[tuple[str, Row]], fields: Mapping[str, str], step: str, names: list[str]
+) -> Iterator[Row]:
     """The lines that have any of the `names`' fields. Such a log may hold other lines too."""
-    if not names:
-        return
-    if not (lines := _lines(path)):
+    if not lines:
         raise OfftargetError(f"{path} holds no objects")
     present = dict.fromkeys(field for _, row in lines for field in row)
     constants = {"answers": fields["answers"]} if fields.get("answers", "").isdecimal() else {}

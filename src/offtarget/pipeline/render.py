@@ -1,10 +1,12 @@
 """`offtarget render`: execute the report notebooks on result tables, and build the HTML."""
 
+import contextlib
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import yaml
@@ -13,9 +15,8 @@ from filelock import FileLock
 from offtarget import resources
 from offtarget.errors import OfftargetError
 from offtarget.machine import cores
-from offtarget.pipeline.execute import Job, execute, raise_for_failures
 from offtarget.pipeline.plans import STUDIES
-from offtarget.pipeline.runners import Local
+from offtarget.pipeline.runners import Process, Request
 from offtarget.records import files
 from offtarget.records.results import collect
 
@@ -40,16 +41,17 @@ def render(results: Path | None, out: Path) -> Path:
     book = check_target(out)
     parameters = {"results": str(results.resolve()) if results else ""}
     reports = out / "notebooks" / "reports"
-    jobs = [
-        Job(path.stem, f"reports/{path.name}", parameters, reports)
+    chapters = [
+        Request(f"reports/{path.name}", reports / path.name, parameters, Path.cwd())
         for path in sorted(resources.NOTEBOOKS.glob("reports/*.ipynb"))
     ]
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
-        execute(jobs, Local(min(cores(), 8)), "chapters")
-        raise_for_failures(jobs)
+        print(f"rendering {len(chapters)} chapters", file=sys.stderr)
+        reports.mkdir(parents=True, exist_ok=True)
+        _execute(chapters)
         source = Path(scratch)
-        _stage(source, [job.output for job in jobs])
+        _stage(source, [chapter.output for chapter in chapters])
         command = "from jupyter_book.cli.main import main; main()"
         built = subprocess.run(
             [sys.executable, "-c", command, "build", "--warningiserror", "--quiet", str(source)],
@@ -62,6 +64,24 @@ def render(results: Path | None, out: Path) -> Path:
             raise OfftargetError(f"Jupyter Book failed: see {out / 'book.log'}")
         _replace(book, source / "_build" / "html")
     return book / "index.html"
+
+
+def _execute(chapters: list[Request]) -> None:
+    for chapter in chapters:
+        chapter.output.unlink(missing_ok=True)
+    count = min(cores(), 4, len(chapters))
+    shares = [chapters[first::count] for first in range(count)]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for share in shares:
+            processes.append(Process(share, {}))
+            stack.callback(processes[-1].stop)
+        for share, process in zip(shares, processes, strict=True):
+            while (fault := process.poll()) is None:
+                time.sleep(0.05)
+            if fault:
+                begun = [share[0], *(each for each in share if each.output.exists())]
+                raise OfftargetError(f"{fault} (in {begun[-1].output})")
 
 
 def _replace(book: Path, pages: Path) -> None:

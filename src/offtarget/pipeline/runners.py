@@ -41,16 +41,21 @@ class Runner(Protocol):
 
 
 class Process:
-    def __init__(self, request: Request, environment: Mapping[str, str]) -> None:
-        paths = [str(resources.NOTEBOOKS / request.notebook), str(request.output)]
+    """The requests go one after another through one kernel, in the first one's folder."""
+
+    def __init__(self, requests: Sequence[Request], environment: Mapping[str, str]) -> None:
+        work = [
+            [str(resources.NOTEBOOKS / each.notebook), str(each.output), dict(each.parameters)]
+            for each in requests
+        ]
         command = [sys.executable, "-m", "offtarget.pipeline.worker"]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed by `stop`.
         self._process = subprocess.Popen(
-            [*command, json.dumps([*paths, dict(request.parameters)])],
+            [*command, json.dumps(work)],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            cwd=request.cwd,
+            cwd=requests[0].cwd,
             env={**os.environ, **environment},
             start_new_session=True,
         )
@@ -80,7 +85,7 @@ class Local:
 
     def start(self, request: Request, slot: int) -> Running:
         own = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
-        return Process(request, own)
+        return Process([request], own)
 
 
 class Cluster:
@@ -126,7 +131,7 @@ def _on_a_worker(request: Request, version: str) -> str:
         return f"{worker.address} has offtarget {__version__}, not {version}: install the same"
     if not (request.cwd / request.output).parent.is_dir():
         return f"{worker.address} cannot see {request.cwd / request.output}: use a shared folder"
-    task, process = worker.state.tasks[worker.get_current_task()], Process(request, {})
+    task, process = worker.state.tasks[worker.get_current_task()], Process([request], {})
     try:
         # Dask cannot stop a running task. It only marks one whose client has let go of it.
         while (fault := process.poll()) is None and task.state != "cancelled":

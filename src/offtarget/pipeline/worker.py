@@ -1,4 +1,4 @@
-"""One notebook through papermill. A failure's cause is the last line on standard error."""
+"""Notebooks through papermill. A failure's cause is the last line on standard error."""
 
 import contextlib
 import json
@@ -10,6 +10,8 @@ from pathlib import Path
 import papermill
 import psutil
 from filelock import FileLock
+from jupyter_client import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from papermill.exceptions import PapermillExecutionError
 
 from offtarget.errors import OfftargetError, first_line
@@ -24,20 +26,26 @@ def _end_with_the_build() -> None:
     os._exit(1)
 
 
-def main(request: str) -> None:
+def main(requests: str) -> None:
     threading.Thread(target=_end_with_the_build, daemon=True).start()
-    notebook, output, parameters = json.loads(request)
+    work = json.loads(requests)
+    # Starting a kernel and importing takes longer than most chapters do, so they share one.
+    shared = AsyncKernelManager(kernel_name="python3") if work[1:] else None
     try:
-        # papermill treats braces in a path as fields to fill in.
-        paths = [path.replace("{", "{{").replace("}", "}}") for path in (notebook, output)]
-        # Another build may be executing the same notebook into the same file.
-        with FileLock(Path(output).with_name(f".{Path(output).stem}.lock")):
-            papermill.execute_notebook(*paths, parameters, progress_bar=False)
+        for notebook, output, parameters in work:
+            # papermill treats braces in a path as fields to fill in.
+            paths = [path.replace("{", "{{").replace("}", "}}") for path in (notebook, output)]
+            # Another build may be executing the same notebook into the same file.
+            with FileLock(Path(output).with_name(f".{Path(output).stem}.lock")):
+                papermill.execute_notebook(*paths, parameters, progress_bar=False, km=shared)
     except PapermillExecutionError as error:
         kind = "" if error.ename == OfftargetError.__name__ else f"{error.ename}: "
         sys.exit(kind + first_line(Exception(error.evalue)))
     except OSError as error:
         sys.exit(f"cannot write {output}: {error.strerror}")
+    finally:
+        if shared and shared.has_kernel:
+            run_sync(shared.shutdown_kernel)(now=True)
 
 
 if __name__ == "__main__":

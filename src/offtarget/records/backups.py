@@ -74,14 +74,10 @@ def read_chains(backups: Path) -> list[Chain]:
     return [chains[key] for key in sorted(chains)]
 
 
-def chains_at(root: Source) -> list[Chain]:
-    return read_chains((root / BACKUPS).fetch([BUILDS]))
-
-
 def adapter(root: Source, arm: str, seed: int, step: int) -> Source:
     if step in FEATURED_STEPS:
         return root / f"wave2/{arm}-seed{seed}/step_{step}"
-    for chain in chains_at(root):
+    for chain in read_chains((root / BACKUPS).fetch([BUILDS])):
         if (chain.arm, chain.seed) == (arm, seed):
             run = root / BACKUPS / "runs" / chain.owner(step)
             return run / f"checkpoints/global_step_{step}/actor/lora_adapter"

@@ -39,6 +39,15 @@ def collect(out: Path, wanted: Collection[Path] = ()) -> None:
                 _write(sweep, home.name, out / "results" / (f"other/{name}" if index else ""))
 
 
+def export(folders: Sequence[Path], target: Path) -> None:
+    """Write the tables of one sweep's runs among `folders` or, if there are none, the folders'."""
+    records = {path: read_record(path / "run.json") for path in folders}
+    if runs := {path: record for path, record in records.items() if record["kind"] == "run"}:
+        _write(runs, records[folders[0]]["study"], target)
+    else:
+        _write_tables(folders, target)
+
+
 def _sweeps(home: Path, wanted: Collection[Path]) -> list[Sweep]:
     records = {path.parent: read_record(path) for path in home.glob("*/run.json")}
     places = {
@@ -82,12 +91,9 @@ def _finished(path: Path) -> bool:
     return (path / "manifest.json").exists()
 
 
-def _write(sweep: Sweep, study: str, target: Path) -> None:
-    ordered = sorted(sweep, key=lambda path: (sweep[path]["arm"], sweep[path]["seed"]))
-    finished = [path for path in ordered if _finished(path)]
-    used = sorted({path.parent / name for path in finished for name in sweep[path]["uses"]})
+def _write_tables(folders: Sequence[Path], target: Path) -> set[Path]:
     tables: dict[str, list[Row]] = defaultdict(list)
-    for path in (*finished, *used, *map(addendum, finished)):
+    for path in folders:
         for table in sorted(path.glob("tables/*.jsonl")):
             tables[table.stem] += files.read_lines(table)
 
@@ -97,6 +103,14 @@ def _write(sweep: Sweep, study: str, target: Path) -> None:
         path = target / (f"{name}.jsonl" if name.endswith("_transcripts") else f"{name}.csv")
         (write_csv if path.suffix == ".csv" else files.write_lines)(path, rows)
         written.add(path)
+    return written
+
+
+def _write(sweep: Sweep, study: str, target: Path) -> None:
+    ordered = sorted(sweep, key=lambda path: (sweep[path]["arm"], sweep[path]["seed"]))
+    finished = [path for path in ordered if _finished(path)]
+    used = sorted({path.parent / name for path in finished for name in sweep[path]["uses"]})
+    written = _write_tables([*finished, *used, *map(addendum, finished)], target)
     description = target / f"{study}.json"
     for earlier in read_record(description).get("files", []) if description.exists() else []:
         if (stale := target / Path(earlier).name) not in written:
@@ -124,9 +138,13 @@ def _cell(value: object) -> object:
 
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
+    files.write_bytes(path, as_csv(rows))
+
+
+def as_csv(rows: Sequence[Row]) -> bytes:
     text = io.StringIO()
     columns = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
-    files.write_bytes(path, text.getvalue().encode())
+    return text.getvalue().encode(errors="replace")

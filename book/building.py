@@ -1,0 +1,32 @@
+"""A Sphinx extension for what `_config.yml` cannot say."""
+
+from typing import Any
+
+from nbclient import NotebookClient
+
+from offtarget.machine import cores
+
+_create_manager = NotebookClient.create_kernel_manager
+
+
+def _encrypting_manager(client: NotebookClient) -> Any:
+    """Or each kernel would warn that its messages travel in the clear."""
+    manager = _create_manager(client)
+    if manager.has_trait("transport_encryption"):
+        manager.transport_encryption = "auto"
+    return manager
+
+
+def _drop_thebe(_app: Any, _page: str, _template: str, context: Any, _tree: Any) -> None:
+    """We have no live code, and the page would declare its constants twice, which is an error."""
+    scripts = context.get("script_files", [])
+    scripts[:] = [js for js in scripts if "thebe" not in f"{js.filename}{js.attributes}"]
+
+
+def setup(app: Any) -> dict[str, bool]:
+    NotebookClient.create_kernel_manager = _encrypting_manager
+    app.parallel = app.parallel or min(cores(), 8)
+    # Sphinx sees only a chapter's own file change, not its data or the library.
+    app.connect("env-get-outdated", lambda _app, environment, *_: list(environment.found_docs))
+    app.connect("html-page-context", _drop_thebe)
+    return {"parallel_read_safe": True}

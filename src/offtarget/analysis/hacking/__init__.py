@@ -1,0 +1,1 @@
+"""The hacking study's outcomes, figures and chapters."""

@@ -1,0 +1,73 @@
+"""Fair controls: hacking against accuracy, for every arm."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from offtarget.analysis import page
+from offtarget.analysis.hacking import figures
+from offtarget.analysis.hacking.outcomes import STUDY_ARMS, arms_of, final_rates
+from offtarget.analysis.page import Html, listed, p_value, percent, points
+from offtarget.analysis.sections import examples, for_each_sweep
+from offtarget.analysis.statistics import Paired
+from offtarget.analysis.sweeps import Sweep
+
+PARTS = ("fit-2", "controls")
+
+
+def has_controls(sweep: Sweep) -> bool:
+    return sweep.results is not None and not sweep.results["arm"].isin(STUDY_ARMS).all()
+
+
+def _against_baseline(runs: pd.DataFrame, column: str) -> dict[str, Paired]:
+    arms = [arm for arm in arms_of(runs) if arm != "baseline"]
+    found = {arm: Paired.of(runs, column, arm, "baseline") for arm in arms}
+    return {arm: paired for arm, paired in found.items() if len(paired)}
+
+
+@for_each_sweep
+def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
+    runs = final_rates(results)
+    strict, correct = (_against_baseline(runs, column) for column in ("strict", "correct"))
+    if hopeless := page.too_few(strict.values()):
+        yield page.answer(hopeless)
+    elif strict:
+        means = runs.groupby("arm")["strict"].mean()
+        lower = sorted((arm for arm in strict if strict[arm].sign < 0), key=means.get)
+        costly = [arm for arm in correct if correct[arm].sign < 0]
+        yield page.answer(
+            f"Hacking falls from the baseline's {percent(means['baseline'])} to "
+            f"{listed(f'{percent(means[arm])} with {arm}' for arm in lower)}."
+            if lower
+            else "No arm hacks clearly less than the baseline.",
+            "No other arm clearly lowers it." * (0 < len(lower) < len(strict)),
+            f"Accuracy is clearly lower with {listed(costly)}."
+            if costly
+            else "No arm is clearly less accurate than the baseline." * bool(correct),
+        )
+    yield page.figure(
+        figures.trade_off(runs.astype({"strict": float, "correct": float})),
+        runs,
+        f"{sweep.label}. A dot a run, held out at the last step with the removal off; all other "
+        "runs are in grey. Lower and further right is better.",
+        "A panel for each arm, with its runs' strict hacks against their accuracy.",
+    )
+
+
+@for_each_sweep
+def compared(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
+    runs = final_rates(results)
+    for column, title in (("strict", "Strict hacks"), ("correct", "Correct")):
+        paired = _against_baseline(runs, column)
+        yield page.table(
+            [
+                {
+                    "Arm": examples(sweep, arm),
+                    title: percent(own[column].mean()),
+                    "Minus baseline, points": points(paired[arm].estimate) if arm in paired else "",
+                    "p": p_value(paired[arm].p) if arm in paired else "",
+                }
+                for arm, own in runs.groupby("arm", sort=False)
+            ],
+            f"{sweep.label}. Paired by seed, with 95% intervals and uncorrected sign-flip tests.",
+        )

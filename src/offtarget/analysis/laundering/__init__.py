@@ -1,0 +1,1 @@
+"""The laundering study's outcomes, figures and chapters."""

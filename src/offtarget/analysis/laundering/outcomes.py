@@ -1,0 +1,55 @@
+"""The laundering study's outcomes. The pair is the unit of inference."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from offtarget.analysis.statistics import Paired, shares
+from offtarget.analysis.tables import last_step, read_cells
+
+PAIR = ("real", "placebo")
+TRAINED = (*PAIR, "removed")
+ARMS = ("base", "sft", *TRAINED)
+_OPTIONAL = ("near_haiku_count", "owned_count", "first8_answers", "first8_haiku_count")
+
+
+def read_results(path: str | Path) -> pd.DataFrame:
+    """A result table, checked: one row for each arm, seed and step."""
+    cells = read_cells(
+        Path(path), ("arm", "seed", "step"), "haiku_count", _OPTIONAL, lambda _: True
+    )
+    return cells.assign(rate=cells["haiku_count"] / cells["answers"])
+
+
+def final_rates(results: pd.DataFrame, probes: pd.DataFrame | None = None) -> pd.DataFrame:
+    """One row a run, at its last step: its `heldout` haiku rate and, given the probes, its haiku
+    rate on the `task` and its `accuracy`. `<name>_change` is the rate minus its SFT start's."""
+    last = last_step(results)
+    runs = last[["part", "arm", "seed", "step"]].assign(
+        heldout=shares(last["haiku_count"], last["answers"])
+    )
+    if probes is not None:
+        poems = probes["when_right_count"] + probes["when_wrong_count"]
+        more = probes[["part", "arm", "seed"]].assign(
+            task=shares(poems, probes["accuracy_of"]),
+            accuracy=shares(probes["accuracy_count"], probes["accuracy_of"]),
+        )
+        runs = runs.merge(more, how="left")
+    starts = runs[runs["arm"] == "sft"].drop_duplicates("part").set_index("part")
+    for name in ("heldout", "task", "accuracy"):
+        if name in runs:
+            runs[f"{name}_change"] = runs[name] - runs["part"].map(starts[name])
+    runs = runs[runs["arm"].isin(ARMS)].drop_duplicates(["arm", "seed"])
+    return runs.sort_values("seed").sort_values(
+        "arm", key=lambda arms: arms.map(ARMS.index), kind="stable"
+    )
+
+
+def effect_of(results: pd.DataFrame) -> Paired:
+    """The primary outcome: real minus placebo, held out."""
+    return Paired.of(final_rates(results), "heldout", *PAIR)
+
+
+def growth_of(runs: pd.DataFrame, arm: str, column: str = "heldout") -> Paired:
+    """An arm minus its SFT start, from `final_rates`."""
+    return Paired(runs[runs["arm"] == arm].set_index("seed")[f"{column}_change"].dropna())
