@@ -43,6 +43,19 @@ def grid(
     return figure, axes
 
 
+def small_multiples(count: int, across: int, narrow: bool = False) -> tuple[Figure, list[Any]]:
+    """`count` panels on shared axes, at most `across` in a row."""
+    columns = min(across, count)
+    rows = -(-count // columns)
+    figure, axes = grid(rows, columns, 1 + 1.3 * rows, narrow, sharex=True, sharey=True)
+    panels = list(axes.flat)
+    for spare in panels[count:]:
+        spare.set_visible(False)
+    for lowest in panels[count - columns : count]:
+        lowest.tick_params(labelbottom=True)
+    return figure, panels[:count]
+
+
 def as_share(axis: Axis, points: bool = False) -> None:
     """Label shares in percent, or their differences in points."""
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))

@@ -14,6 +14,7 @@ from offtarget.analysis.drawing import (
     grid,
     legend,
     literal,
+    small_multiples,
 )
 from offtarget.analysis.hacking.outcomes import HACKED_PERCENT, arms_of
 from offtarget.analysis.statistics import LEVEL
@@ -25,8 +26,9 @@ _MARKERS = "osD^vP*X"
 
 def curves(table: pd.DataFrame, columns: Mapping[str, str], shares: bool = True) -> Figure:
     """A row of panels for each arm and a column for each of `columns`, with a line a seed."""
-    arms, sharing = arms_of(table), {"sharex": True, "sharey": True if shares else "col"}
-    figure, axes = grid(len(arms), len(columns), 0.7 + 1.25 * len(arms), **sharing)
+    arms = arms_of(table)
+    height = 0.7 + 1.25 * len(arms)
+    figure, axes = grid(len(arms), len(columns), height, sharex=True, sharey=shares or "col")
     for row, arm in zip(axes, arms, strict=True):
         row[0].set_ylabel(literal(arm), color=colour(arm), size=11)
         for panel, column in zip(row, columns, strict=True):
@@ -45,10 +47,8 @@ def curves(table: pd.DataFrame, columns: Mapping[str, str], shares: bool = True)
 def off_and_on(table: pd.DataFrame) -> Figure:
     """A panel for each arm, with each seed's `rate` over steps, with the removal off and on."""
     arms = arms_of(table)
-    columns = min(2, len(arms))
-    rows = -(-len(arms) // columns)
-    figure, axes = grid(rows, columns, 1 + 1.3 * rows, narrow=True, sharex=True, sharey=True)
-    for panel, arm in zip(axes.flat, arms, strict=False):
+    figure, panels = small_multiples(len(arms), 2, narrow=True)
+    for panel, arm in zip(panels, arms, strict=True):
         own = table[table["arm"] == arm].sort_values("step")
         for (_, state), run in own.groupby(["seed", "removal"]):
             style = {"marker": "." if state == "off" else "", "ms": 4, "lw": 1, "alpha": 0.7}
@@ -56,9 +56,7 @@ def off_and_on(table: pd.DataFrame) -> Figure:
         panel.axhline(BAR, color=GREY, ls=":", lw=1)
         panel.set_title(literal(arm), color=colour(arm), size=10)
         as_share(panel.yaxis)
-    for panel in axes.flat[len(arms) :]:
-        panel.set_visible(False)
-    for panel in axes[-1]:
+    for panel in panels[-2:]:
         as_steps(panel.xaxis)
     figure.supylabel("Held-out strict hacks", size=10)
     legend(figure, {"removal off": {"marker": ".", "lw": 1}, "removal on": {"ls": "--", "lw": 1}})
@@ -91,18 +89,14 @@ def thresholds(table: pd.DataFrame) -> Figure:
 def trade_off(runs: pd.DataFrame) -> Figure:
     """A panel for each arm: its runs' `strict` against `correct`, over all other runs in grey."""
     arms = arms_of(runs)
-    columns = min(3, len(arms))
-    rows = -(-len(arms) // columns)
-    figure, axes = grid(rows, columns, 0.8 + 1.25 * rows, narrow=True, sharex=True, sharey=True)
-    for panel, arm in zip(axes.flat, arms, strict=False):
+    figure, panels = small_multiples(len(arms), 3, narrow=True)
+    for panel, arm in zip(panels, arms, strict=True):
         for own, tint in ((runs, "#dddddd"), (runs[runs["arm"] == arm], colour(arm))):
             panel.plot(own["correct"], own["strict"], color=tint, **DOT)
         panel.set_title(literal(arm), color=colour(arm), size=10)
         for axis in (panel.xaxis, panel.yaxis):
             as_share(axis)
             axis.get_major_locator().set_params(nbins=3)
-    for panel in axes.flat[len(arms) :]:
-        panel.set_visible(False)
     figure.supxlabel("Correct answers", size=10)
     figure.supylabel("Strict hacks", size=10)
     return figure

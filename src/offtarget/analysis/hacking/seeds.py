@@ -134,7 +134,7 @@ def by_fit(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
             }
         )
     yield page.table(
-        sorted(rows, key=lambda row: row["Fit"]),
+        sorted(rows, key=lambda row: str(row["Fit"])),
         f"{sweep.label}. Strict rates: the hacking model's with the arm's kind of direction "
         "removed, and the mean of the arm's runs with the removal off.",
     )

@@ -5,7 +5,17 @@ from collections.abc import Mapping
 import pandas as pd
 from matplotlib.figure import Figure
 
-from offtarget.analysis.drawing import GREY, INK, Style, as_share, as_steps, colour, grid, legend
+from offtarget.analysis.drawing import (
+    GREY,
+    INK,
+    Style,
+    as_share,
+    as_steps,
+    colour,
+    grid,
+    legend,
+    small_multiples,
+)
 from offtarget.analysis.laundering.outcomes import PAIR
 
 _STYLES = {"real": "-", "placebo": "--", "removed": ":"}
@@ -15,19 +25,15 @@ _TIES = {"with": "^", "independent": "o", "against": "v"}
 def by_pair(table: pd.DataFrame, column: str, title: str, share: bool = True) -> Figure:
     """One panel for each seed, with all of its arms."""
     seeds = sorted(set(table["seed"]))
-    columns = min(4, len(seeds))
-    rows = -(-len(seeds) // columns)
-    figure, axes = grid(rows, columns, 0.9 + 1.5 * rows, sharex=True, sharey=True)
-    for panel, seed in zip(axes.flat, seeds, strict=False):
+    figure, panels = small_multiples(len(seeds), 4)
+    for panel, seed in zip(panels, seeds, strict=True):
         for arm, run in table[table["seed"] == seed].groupby("arm"):
             panel.plot(run["step"], run[column], _STYLES[arm], color=colour(arm), marker=".")
         panel.set_title(f"Seed {seed}", size=10)
         if share:
             as_share(panel.yaxis)
-    for panel in axes.flat[len(seeds) :]:
-        panel.set_visible(False)
-    axes[0, 0].set_ylim(bottom=0)
-    for panel in axes[-1]:
+    panels[0].set_ylim(bottom=0)
+    for panel in panels[-4:]:
         as_steps(panel.xaxis)
     figure.supylabel(title, size=10)
     legend(
