@@ -118,6 +118,8 @@ def share_of(count: float, total: float) -> str:
 
 def p_value(p: float) -> str:
     """With enough digits to show on which side of the level it lies."""
+    if p < 1e-4:
+        return f"{p:.1e}".replace("e-0", "e-")
     return f"{p:.2g}" if (float(f"{p:.2g}") <= LEVEL) == (p <= LEVEL) else f"{p:.5g}"
 
 

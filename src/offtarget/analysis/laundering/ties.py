@@ -59,9 +59,13 @@ def summary(ties: Ties) -> Iterator[Html]:
     }
     verbs = {1: "follows the tie", 0: "does not clearly follow the tie", -1: "reverses the tie"}
     task, heldout = (verbs[gap.sign] for gap in gaps.values())
-    finding = f"On products, reward's effect on the habit {task}"
+    finding = (
+        f"Reward's effect on the habit {task}, on products and on neutral prompts alike."
+        if task == heldout
+        else f"On products, reward's effect on the habit {task}. On neutral prompts it {heldout}."
+    )
     yield page.answer(
-        page.too_few(gaps.values()) or f"{finding}. On neutral prompts it {heldout}.",
+        page.too_few(gaps.values()) or finding,
         f"From the tie “{last}” to the tie “{first}”, real minus placebo changes by "
         + listed(f"{tested(gap)} {MEASURES[column]}" for column, gap in gaps.items())
         + ".",
