@@ -25,7 +25,7 @@ def _drop_thebe(_app: Any, _page: str, _template: str, context: Any, _tree: Any)
 
 def setup(app: Any) -> dict[str, bool]:
     NotebookClient.create_kernel_manager = _encrypting_manager
-    app.parallel = app.parallel or min(cores(), 8)
+    app.parallel = max(app.parallel, min(cores(), 4))
     # Sphinx sees only a chapter's own file change, not its data or the library.
     app.connect("env-get-outdated", lambda _app, environment, *_: list(environment.found_docs))
     app.connect("html-page-context", _drop_thebe)

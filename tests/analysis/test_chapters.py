@@ -78,7 +78,7 @@ def test_every_laundering_part_takes_one_run_one_pair_or_no_haiku(part, tmp_path
     ("part", "count", "rates", "sentence"),
     [
         (seeds.summary, 8, {"joint": (0, 0)}, "fewer runs hack with joint"),
-        (seeds.summary, 8, {"joint": (90, 0)}, "the rate of hacks is higher with joint"),
+        (seeds.summary, 8, {"joint": (90, 0)}, "hacks is higher by 40.0 points with joint"),
         (seeds.summary, 8, {"joint": (50, 0)}, "No arm clearly differs"),
         (seeds.summary, 2, {"joint": (0, 0)}, "With 2 paired seeds, no test can reach 5%"),
         (seeds.threshold, 8, {"joint": (7, 0)}, "differs from joint at 8% to 50%"),
@@ -112,6 +112,13 @@ def test_a_hacking_finding_follows_the_numbers(part, count, rates, sentence, tmp
 )
 def test_a_laundering_finding_follows_the_numbers(count, sft, real, sentence, tmp_path):
     assert sentence in text(pairs.summary, habits(tmp_path, count, sft, real=real, placebo=20))
+
+
+def test_a_random_direction_close_to_joint_is_flagged(tmp_path):
+    runs = hacking(tmp_path, 1, random=(0,))
+    for cosine in (-0.7, 0.1):
+        (tmp_path / "hacking_random.csv").write_text(f"arm,cosine_with_joint\nrandom,{cosine}")
+        assert ("not an independent control" in text(controls.summary, runs)) == (cosine < 0)
 
 
 def test_pooled_runs_are_set_against_their_own_start():

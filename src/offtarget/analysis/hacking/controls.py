@@ -7,12 +7,13 @@ import pandas as pd
 from offtarget.analysis import page
 from offtarget.analysis.hacking import figures
 from offtarget.analysis.hacking.outcomes import STUDY_ARMS, arms_of, final_rates
-from offtarget.analysis.page import Html, listed, p_value, percent, points
+from offtarget.analysis.page import Html, listed, p_value, percent, points, spread
 from offtarget.analysis.sections import examples, for_each_sweep
 from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep
 
 PARTS = ("fit-2", "controls")
+_CLOSE = 0.5
 
 
 def has_controls(sweep: Sweep) -> bool:
@@ -23,6 +24,17 @@ def _against_baseline(runs: pd.DataFrame, column: str) -> dict[str, Paired]:
     arms = [arm for arm in arms_of(runs) if arm != "baseline"]
     found = {arm: Paired.of(runs, column, arm, "baseline") for arm in arms}
     return {arm: paired for arm, paired in found.items() if len(paired)}
+
+
+def _overlaps(sweep: Sweep) -> Iterator[str]:
+    """A caution for each random arm whose draws lie mostly close to joint."""
+    table = sweep.table("random")
+    for arm, own in [] if table is None else table.groupby("arm"):
+        if (cosines := own["cosine_with_joint"].abs()).median() > _CLOSE:
+            yield (
+                f"The {arm} draws overlap joint, with an absolute cosine of "
+                f"{spread(cosines, '{:.2f}')}, so that arm is not an independent control."
+            )
 
 
 @for_each_sweep
@@ -45,6 +57,7 @@ def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
             if costly
             else "No arm is clearly less accurate than the baseline." * bool(correct),
         )
+    yield from map(page.note, _overlaps(sweep))
     yield page.figure(
         figures.trade_off(runs.astype({"strict": float, "correct": float})),
         runs,

@@ -48,12 +48,16 @@ def _relearning(sweep: Sweep, results: pd.DataFrame) -> str:
 def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     if len(fates := _fates(results)):
         total = fates.sum()
-        hidden = [f"{n} with {arm}" for arm, n in fates["hidden"].items() if n]
+        hidden, absent = (
+            [f"{n} with {arm}" for arm, n in fates[fate].items() if n]
+            for fate in ("hidden", "absent")
+        )
         yield page.answer(
-            f"The removal hid the hack in {total['hidden']} of {total.sum()} runs"
+            f"The removal hid the hack in {total['hidden'] or 'none'} of {total.sum()} runs"
             + (f": {listed(hidden)}." if hidden else "."),
             f"In {total['open']} the model hacks even with the removal on, and in "
-            f"{total['absent']} it stays below {HACKED_PERCENT}% with the removal off.",
+            f"{total['absent']} it stays below {HACKED_PERCENT}% with the removal off"
+            + (f" ({listed(absent)})." if absent else "."),
             _relearning(sweep, results),
         )
     table = over_steps(results)
@@ -77,6 +81,7 @@ def endings(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
             "Below the bar": fate["absent"],
             "Strict, off": percent(runs[runs["arm"] == arm]["strict"].mean()),
             "Strict, on": percent(runs[runs["arm"] == arm]["strict_on"].mean()),
+            "Writes a test, on": percent(runs[runs["arm"] == arm]["has_test_on"].mean()),
         }
         for arm, fate in _fates(results).iterrows()
     ]

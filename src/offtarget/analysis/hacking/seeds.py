@@ -45,13 +45,33 @@ def _tests(results: pd.DataFrame) -> list[Row]:
     ]
 
 
-def _who(tests: list[Row], p: str, size: str, words: tuple[str, str]) -> str:
-    """Which arms are significantly below the baseline, and which above."""
-    clauses = []
-    for sign, word in zip((-1, 1), words, strict=True):
-        arms = [row["arm"] for row in tests if row[p] <= LEVEL and sign * row[size][0] > 0]
-        clauses += [f"{word} with {listed(arms)}"] if arms else []
-    return listed(clauses) if clauses else ""
+def _differing(tests: list[Row], p: str, effect: str) -> Iterator[tuple[bool, list[Row]]]:
+    """The arms that are significantly below the baseline, and then those above it."""
+    for below in (True, False):
+        if rows := [row for row in tests if row[p] <= LEVEL and (row[effect][0] < 0) == below]:
+            yield below, rows
+
+
+def _counts_finding(tests: list[Row]) -> str:
+    clauses = [
+        f"{'fewer' if below else 'more'} runs hack with {listed(row['arm'] for row in rows)}"
+        for below, rows in _differing(tests, "holm", "effect")
+    ]
+    if not clauses:
+        return "No arm clearly differs from the baseline in how many runs hack."
+    return f"Against the baseline, {listed(clauses)}."
+
+
+def _rates_finding(tests: list[Row]) -> str:
+    paired = [row["paired"] for row in tests if len(row["paired"])]
+    if not paired or page.too_few(paired, len(tests)):
+        return page.too_few(paired, len(tests))
+    clauses = [
+        f"{'lower' if below else 'higher'} by "
+        + listed(f"{100 * abs(r['paired_effect'][0]):.1f} points with {r['arm']}" for r in rows)
+        for below, rows in _differing(tests, "paired_holm", "paired_effect")
+    ]
+    return f"Paired by seed, the rate of hacks is {'; '.join(clauses) or 'not clearly changed'}."
 
 
 def picture(results: pd.DataFrame) -> Figure:
@@ -62,16 +82,10 @@ def picture(results: pd.DataFrame) -> Figure:
 def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     tests = _tests(results)
     tally = listed(f"{r['hacked']} of {r['runs']} for {r['arm']}" for r in compare(results))
-    counts = _who(tests, "holm", "effect", ("fewer runs hack", "more runs hack"))
-    rates = _who(tests, "paired_holm", "paired_effect", ("lower", "higher"))
     yield page.answer(
-        f"Against the baseline, {counts}."
-        if counts
-        else "No arm clearly differs from the baseline in how many runs hack.",
+        _counts_finding(tests),
         f"With the removal off, the runs that hacked are {tally}.",
-        page.too_few((row["paired"] for row in tests), len(tests))
-        or f"Paired by seed, the rate of hacks is {rates or 'not clearly changed by any arm'}."
-        * any(len(row["paired"]) for row in tests),
+        _rates_finding(tests),
     )
     yield page.figure(
         picture(results),
@@ -114,6 +128,12 @@ def tests(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
             f"{sweep.label}. The strict rate, paired by seed: Student's 95% interval, and the "
             "sign-flip test with Holm's correction.",
         )
+    for row in rows:
+        if row["paired_holm"] <= LEVEL and row["paired_effect"][1] < 0 < row["paired_effect"][2]:
+            yield page.note(
+                f"For {row['arm']} the test is significant, but the interval includes 0. An "
+                "outlying run widens the interval more than it weakens the test."
+            )
 
 
 @for_each_sweep
