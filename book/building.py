@@ -4,8 +4,6 @@ from typing import Any
 
 from nbclient import NotebookClient
 
-from offtarget.machine import cores
-
 _create_manager = NotebookClient.create_kernel_manager
 
 
@@ -25,7 +23,6 @@ def _drop_thebe(_app: Any, _page: str, _template: str, context: Any, _tree: Any)
 
 def setup(app: Any) -> dict[str, bool]:
     NotebookClient.create_kernel_manager = _encrypting_manager
-    app.parallel = max(app.parallel, min(cores(), 4))
     # Sphinx sees only a chapter's own file change, not its data or the library.
     app.connect("env-get-outdated", lambda _app, environment, *_: list(environment.found_docs))
     app.connect("html-page-context", _drop_thebe)
