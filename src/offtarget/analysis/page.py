@@ -71,7 +71,7 @@ def folded(summary: str, pieces: Iterable[Html]) -> Html:
 
 
 def verbatim(text: str) -> Html:
-    return Html(_element("pre", text, "transcript"))
+    return Html(_element("pre", text, "commands"))
 
 
 def table(rows: Sequence[Mapping[str, object]], caption: str) -> Html:
@@ -146,8 +146,8 @@ def too_few(paired: Iterable[Paired], comparisons: int = 1) -> str:
 
 def spread(values: pd.Series, form: str) -> str:
     """The mean, and the range if there is one."""
-    ends = f" ({form.format(values.min())} to {form.format(values.max())})" * (len(values) > 1)
-    return form.format(values.mean()) + ends
+    low, mean, high = map(form.format, (values.min(), values.mean(), values.max()))
+    return mean if low == high else f"{mean} ({low} to {high})"
 
 
 def seeds(numbers: Sequence[int]) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 from offtarget.analysis import page
 from offtarget.analysis.hacking import figures
 from offtarget.analysis.hacking.outcomes import STUDY_ARMS, arms_of, final_rates
-from offtarget.analysis.page import Html, listed, p_value, percent, points, spread
+from offtarget.analysis.page import Html, listed, p_value, percent, points
 from offtarget.analysis.sections import examples, for_each_sweep
 from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep
@@ -32,8 +32,8 @@ def _overlaps(sweep: Sweep) -> Iterator[str]:
     for arm, own in [] if table is None else table.groupby("arm"):
         if (cosines := own["cosine_with_joint"].abs()).median() > _CLOSE:
             yield (
-                f"The {arm} draws overlap joint, with an absolute cosine of "
-                f"{spread(cosines, '{:.2f}')}, so that arm is not an independent control."
+                f"The {arm} draws overlap joint, with a median absolute cosine of "
+                f"{cosines.median():.2f}, so that arm is not an independent control."
             )
 
 

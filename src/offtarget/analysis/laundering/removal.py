@@ -84,7 +84,9 @@ def in_training(sweep: Sweep, table: pd.DataFrame) -> Iterator[Html]:
                 "Arm": arm,
                 "Haiku, first step": percent(own[own["step"] == 1]["haiku"].mean()),
                 "Haiku, last step": percent(own[own["step"] == own["step"].max()]["haiku"].mean()),
-                "Summed covariance": page.spread(own.groupby("seed")["covariance"].sum(), "{:.2f}"),
+                "Summed covariance": page.spread(
+                    own.groupby("seed")["covariance"].sum(), "{:z.2f}"
+                ),
             }
             for arm, own in table.groupby("arm")
         ]
