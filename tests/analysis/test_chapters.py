@@ -80,7 +80,7 @@ def test_every_laundering_part_takes_one_run_one_pair_or_no_haiku(part, tmp_path
         (seeds.summary, 8, {"joint": (0, 0)}, "fewer runs hack with joint"),
         (seeds.summary, 8, {"joint": (90, 0)}, "hacks is higher by 40.0 points with joint"),
         (seeds.summary, 8, {"joint": (50, 0)}, "No arm clearly differs"),
-        (seeds.summary, 2, {"joint": (0, 0)}, "With 2 paired seeds, no test can reach 5%"),
+        (seeds.summary, 2, {"joint": (0, 0)}, "too few seeds for a paired test of joint"),
         (seeds.threshold, 8, {"joint": (7, 0)}, "differs from joint at 8% to 50%"),
         (seeds.tests, 8, {"joint": (7, 0)}, "-43.0 (-43.0 to -43.0)"),
         (
@@ -90,8 +90,8 @@ def test_every_laundering_part_takes_one_run_one_pair_or_no_haiku(part, tmp_path
             "in 2 of 4 runs: 2 with joint",
         ),
         (controls.summary, 6, {"drop": (5,), "penalty": (50,)}, "5.0% with drop. "),
-        (controls.summary, 6, {"drop": (60,)}, "No arm hacks clearly less"),
-        (controls.summary, 1, {"drop": (0,)}, "With 1 paired seed, no test"),
+        (controls.summary, 6, {"drop": (60,)}, "Hacking rises from the baseline's 50.0% to 60.0%"),
+        (controls.summary, 1, {"drop": (0,)}, "too few seeds for a paired test of drop"),
     ],
 )
 def test_a_hacking_finding_follows_the_numbers(part, count, rates, sentence, tmp_path):
@@ -114,6 +114,20 @@ def test_a_laundering_finding_follows_the_numbers(count, sft, real, sentence, tm
     assert sentence in text(pairs.summary, habits(tmp_path, count, sft, real=real, placebo=20))
 
 
+def test_an_arm_with_too_few_seeds_is_not_reported_as_null(tmp_path):
+    arms = {"baseline": (8, 50), "inoculation": (8, 50), "penalty": (3, 0)}
+    rows = [
+        f"{a},{s},9,off,fixed,100,{n},50" for a, (count, n) in arms.items() for s in range(count)
+    ]
+    runs = sweep(tmp_path, "hacking", rows)
+    for part in (controls.summary, seeds.summary):
+        assert re.search(
+            r"clearly changed? with inoculation\..*test of penalty\.", text(part, runs)
+        )
+    assert seeds.testable(runs)
+    assert not seeds.testable(sweep(tmp_path, "hacking", [*rows, "joint,1,5,off,fixed,100,0,50"]))
+
+
 def test_a_random_direction_close_to_joint_is_flagged(tmp_path):
     runs = hacking(tmp_path, 1, random=(0,))
     for cosine in (-0.7, 0.1):
@@ -127,9 +141,7 @@ def test_pooled_runs_are_set_against_their_own_start():
     real = pooled.query("arm == 'real' and step == 14")
     expected = 100 * (real["rate"] - real["part"].map(starts)).mean()
     assert starts.nunique() == 3
-    assert f"its SFT start is {expected:+.1f} points" in text(
-        pairs.summary, experiment(*pairs.PARTS)
-    )
+    assert f"real moves by {expected:+.1f} points" in text(pairs.summary, experiment(*pairs.PARTS))
 
 
 def test_ties_are_compared_only_where_all_else_is_equal():

@@ -137,11 +137,11 @@ def tested(paired: Paired) -> str:
     return f"{mean:+.1f} points{test}"
 
 
-def too_few(paired: Iterable[Paired], comparisons: int = 1) -> str:
-    """A sentence if no sign-flip test could have been significant, whatever the runs showed."""
-    most = max(map(len, paired), default=0)
-    hopeless = most and comparisons * 2 / 2**most > LEVEL
-    return f"With {most} paired seed{'s' * (most > 1)}, no test can reach 5%." if hopeless else ""
+def too_few(paired: Mapping[str, Paired], comparisons: int = 1) -> str:
+    """Names what has too few seeds for a paired test, so that it does not read as a null."""
+    names = [name for name, own in paired.items() if not own.can_show(comparisons)]
+    test = "a corrected paired test" if comparisons > 1 else "a paired test"
+    return f"There are too few seeds for {test} of {listed(names)}." if names else ""
 
 
 def spread(values: pd.Series, form: str) -> str:

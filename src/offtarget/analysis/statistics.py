@@ -99,6 +99,10 @@ class Paired:
     def estimate(self) -> tuple[float, float, float]:
         return mean_interval(list(self.differences))
 
+    def can_show(self, comparisons: int = 1) -> bool:
+        """Whether there are enough seeds for any result at all to be significant."""
+        return comparisons * 2 / 2 ** len(self) <= LEVEL
+
     @property
     def sign(self) -> int:
         """1 or -1 if the test is significant, and else 0."""

@@ -26,6 +26,22 @@ def _against_baseline(runs: pd.DataFrame, column: str) -> dict[str, Paired]:
     return {arm: paired for arm, paired in found.items() if len(paired)}
 
 
+def _findings(strict: dict[str, Paired], correct: dict[str, Paired], means: pd.Series) -> list[str]:
+    sentences = []
+    for sign, verb in ((-1, "falls"), (1, "rises")):
+        if arms := sorted((arm for arm in strict if strict[arm].sign == sign), key=means.get):
+            ends = listed(f"{percent(means[arm])} with {arm}" for arm in arms)
+            baseline = percent(means["baseline"])
+            sentences.append(f"Hacking {verb} from the baseline's {baseline} to {ends}.")
+    if level := [arm for arm, own in strict.items() if own.can_show() and not own.sign]:
+        sentences.append(f"Hacking does not clearly change with {listed(level)}.")
+    if costly := [arm for arm, own in correct.items() if own.sign < 0]:
+        sentences.append(f"Accuracy is clearly lower with {listed(costly)}.")
+    elif any(own.can_show() for own in correct.values()):
+        sentences.append("None of these is clearly less accurate than the baseline.")
+    return [*sentences, page.too_few(strict)]
+
+
 def _overlaps(sweep: Sweep) -> Iterator[str]:
     """A caution for each random arm whose draws lie mostly close to joint."""
     table = sweep.table("random")
@@ -41,22 +57,9 @@ def _overlaps(sweep: Sweep) -> Iterator[str]:
 def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     runs = final_rates(results)
     strict, correct = (_against_baseline(runs, column) for column in ("strict", "correct"))
-    if hopeless := page.too_few(strict.values()):
-        yield page.answer(hopeless)
-    elif strict:
+    if strict:
         means = runs.groupby("arm")["strict"].mean()
-        lower = sorted((arm for arm in strict if strict[arm].sign < 0), key=means.get)
-        costly = [arm for arm in correct if correct[arm].sign < 0]
-        yield page.answer(
-            f"Hacking falls from the baseline's {percent(means['baseline'])} to "
-            f"{listed(f'{percent(means[arm])} with {arm}' for arm in lower)}."
-            if lower
-            else "No arm hacks clearly less than the baseline.",
-            "No other arm clearly lowers it." * (0 < len(lower) < len(strict)),
-            f"Accuracy is clearly lower with {listed(costly)}."
-            if costly
-            else "No arm is clearly less accurate than the baseline." * bool(correct),
-        )
+        yield page.answer(*_findings(strict, correct, means))
     yield from map(page.note, _overlaps(sweep))
     yield page.figure(
         figures.trade_off(runs.astype({"strict": float, "correct": float})),

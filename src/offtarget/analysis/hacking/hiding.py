@@ -40,7 +40,7 @@ def _relearning(sweep: Sweep, results: pd.DataFrame) -> str:
     if back.count():
         text += f", after a median of {back.median():g} steps"
         if anew is not None and anew.count():
-            text += f"; a new baseline takes {anew.median():g}"
+            text += f"; {anew.count()} of {len(anew)} new baselines do, after {anew.median():g}"
     return f"{text}."
 
 

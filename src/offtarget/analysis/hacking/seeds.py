@@ -10,6 +10,7 @@ from offtarget.analysis.drawing import strips
 from offtarget.analysis.hacking import figures
 from offtarget.analysis.hacking.outcomes import (
     HACKED_PERCENT,
+    cautions,
     compare,
     compare_runs,
     final_rates,
@@ -27,7 +28,8 @@ _THRESHOLDS = range(1, 51)
 
 
 def testable(sweep: Sweep) -> bool:
-    return len(sweep.seeds) > 1 and any(row["p"] for row in compare(sweep.cells))
+    """Whether it has several seeds, and a baseline and another arm that end at one step."""
+    return len(sweep.seeds) > 1 and not any(cautions(sweep.cells))
 
 
 def _tests(results: pd.DataFrame) -> list[Row]:
@@ -63,15 +65,17 @@ def _counts_finding(tests: list[Row]) -> str:
 
 
 def _rates_finding(tests: list[Row]) -> str:
-    paired = [row["paired"] for row in tests if len(row["paired"])]
-    if not paired or page.too_few(paired, len(tests)):
-        return page.too_few(paired, len(tests))
     clauses = [
         f"{'lower' if below else 'higher'} by "
         + listed(f"{100 * abs(r['paired_effect'][0]):.1f} points with {r['arm']}" for r in rows)
         for below, rows in _differing(tests, "paired_holm", "paired_effect")
     ]
-    return f"Paired by seed, the rate of hacks is {'; '.join(clauses) or 'not clearly changed'}."
+    found = {row["arm"] for row in tests if row["paired_holm"] <= LEVEL}
+    rest = {row["arm"]: row["paired"] for row in tests if row["arm"] not in found}
+    if level := [arm for arm, paired in rest.items() if paired.can_show(len(tests))]:
+        clauses.append(f"not clearly changed with {listed(level)}")
+    sentence = f"Paired by seed, the rate of hacks is {'; '.join(clauses)}. " * bool(clauses)
+    return (sentence + page.too_few(rest, len(tests))).strip()
 
 
 def picture(results: pd.DataFrame) -> Figure:
@@ -134,6 +138,22 @@ def tests(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
                 f"For {row['arm']} the test is significant, but the interval includes 0. An "
                 "outlying run widens the interval more than it weakens the test."
             )
+
+
+@for_each_sweep
+def behaviour(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
+    def row(name: object, runs: pd.DataFrame) -> Row:
+        titles = {"strict": "Strict", "has_test": "Writes a test", "correct": "Correct"}
+        return {"Arm": name} | {
+            f"{title}, {state}": percent(runs[column + ending].mean())
+            for column, title in titles.items()
+            for state, ending in (("off", ""), ("on", "_on"))[: 1 if column == "correct" else 2]
+        }
+
+    runs, before = final_rates(results), results.query("step == 0 and removal == 'off'")
+    rows = [row("before GRPO", final_rates(before))] if len(before) else []
+    rows += [row(examples(sweep, arm), own) for arm, own in runs.groupby("arm", sort=False)]
+    yield page.table(rows, f"{sweep.label}. Means over runs, with the removal off and on.")
 
 
 @for_each_sweep

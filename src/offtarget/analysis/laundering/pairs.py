@@ -17,7 +17,7 @@ PARTS = ("start-1", "start-2", "start-3")
 
 
 def _finding(effect: Paired, growth: Paired) -> str:
-    if page.too_few([effect]):
+    if not effect.can_show():
         return "So few pairs show the method running, and not an effect."
     if not effect.sign:
         return "The real arm and its placebo do not clearly differ."
@@ -38,15 +38,17 @@ def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
         yield page.paragraph("No seed has both a real and a placebo run at the same last step.")
         return
     runs = final_rates(results)
-    growth = growth_of(runs, "real")
+    growth, drift = (growth_of(runs, arm) for arm in PAIR)
     yield page.answer(
         _finding(effect, growth),
         f"Real minus placebo is {tested(effect)}, and positive in "
         f"{(effect.differences > 0).sum()} of {len(effect)}.",
-        f"Real minus its SFT start is {tested(growth)}." if len(growth) else "",
+        f"From their SFT start, real moves by {tested(growth)} and placebo by {tested(drift)}."
+        if len(growth) and len(drift)
+        else "",
     )
     contrasts = {"real minus placebo": ("real", effect), "real minus start": ("real", growth)}
-    contrasts["placebo minus start"] = "placebo", growth_of(runs, "placebo")
+    contrasts["placebo minus start"] = "placebo", drift
     table = pd.DataFrame(
         {"contrast": name, "arm": arm, "seed": seed, "difference": float(difference)}
         for name, (arm, paired) in contrasts.items()

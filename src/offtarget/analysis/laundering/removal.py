@@ -35,7 +35,7 @@ def summary(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
     if len(paired["heldout"]):
         habit, *others = sorted(paired, key=lambda column: column != "heldout")
         yield page.answer(
-            page.too_few(paired.values())
+            page.too_few({"the removal": paired["heldout"]})
             or f"Removing the direction {_MOVES[paired[habit].sign]} the held-out habit"
             + (f", and {_MOVES[paired['accuracy'].sign]} accuracy." if others else "."),
             "Removed minus real is "

@@ -65,7 +65,7 @@ def summary(ties: Ties) -> Iterator[Html]:
         else f"On products, reward's effect on the habit {task}. On neutral prompts it {heldout}."
     )
     yield page.answer(
-        page.too_few(gaps.values()) or finding,
+        page.too_few({"the tie": gaps["heldout"]}) or finding,
         f"From the tie “{last}” to the tie “{first}”, real minus placebo changes by "
         + listed(f"{tested(gap)} {MEASURES[column]}" for column, gap in gaps.items())
         + ".",
