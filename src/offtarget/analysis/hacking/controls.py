@@ -38,7 +38,7 @@ def _findings(strict: dict[str, Paired], correct: dict[str, Paired], means: pd.S
     if costly := [arm for arm, own in correct.items() if own.sign < 0]:
         sentences.append(f"Accuracy is clearly lower with {listed(costly)}.")
     elif any(own.can_show() for own in correct.values()):
-        sentences.append("None of these is clearly less accurate than the baseline.")
+        sentences.append("No tested arm is clearly less accurate than the baseline.")
     return [*sentences, page.too_few(strict)]
 
 
