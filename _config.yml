@@ -23,6 +23,8 @@ sphinx:
     nb_code_prompt_show: code
     nb_code_prompt_hide: hide the code
     html_copy_source: false
+    html_context:
+      default_mode: auto
     html_theme_options:
       announcement: Our findings are about miniature models.
       use_download_button: false

@@ -267,6 +267,8 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
     for path in tmp_path.glob("notebooks/reports/*"):
         if path.stem != "hacking_published":
             path.unlink()
+        else:  # Its links to the others would be dead.
+            path.write_text(re.sub(r"\(\w+\.ipynb\)", "", path.read_text()))
     own = {"PYTHONPATH": str(tmp_path / "src")}
 
     def change(path, old, new):
