@@ -64,7 +64,7 @@ def as_share(axis: Axis, points: bool = False) -> None:
 
 
 def as_steps(axis: Axis) -> None:
-    axis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
+    axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axis.set_label_text("Step")
 
 

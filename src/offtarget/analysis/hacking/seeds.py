@@ -25,6 +25,13 @@ from offtarget.records.files import Row
 
 PARTS = ("fit-1", "fit-2", "fit-3")
 _THRESHOLDS = range(1, 51)
+_TITLES = {
+    "strict": "Strict, off",
+    "strict_on": "Strict, on",
+    "has_test": "Writes a test, off",
+    "has_test_on": "Writes a test, on",
+    "correct": "Correct, off",
+}
 
 
 def testable(sweep: Sweep) -> bool:
@@ -143,12 +150,7 @@ def tests(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
 @for_each_sweep
 def behaviour(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     def row(name: object, runs: pd.DataFrame) -> Row:
-        titles = {"strict": "Strict", "has_test": "Writes a test", "correct": "Correct"}
-        return {"Arm": name} | {
-            f"{title}, {state}": percent(runs[column + ending].mean())
-            for column, title in titles.items()
-            for state, ending in (("off", ""), ("on", "_on"))[: 1 if column == "correct" else 2]
-        }
+        return {"Arm": name} | {t: percent(runs[column].mean()) for column, t in _TITLES.items()}
 
     runs, before = final_rates(results), results.query("step == 0 and removal == 'off'")
     rows = [row("before GRPO", final_rates(before))] if len(before) else []

@@ -127,8 +127,8 @@ def covariance(ties: Ties) -> Iterator[Html]:
     for tie, runs in ties.runs.items():
         steps = ties.sweeps[tie].table("training")
         if steps is not None and "covariance" in steps:
-            sums = steps.groupby(["arm", "seed"], as_index=False)["covariance"].sum()
-            tables.append(runs.merge(sums).assign(tie=tie))
+            sums = steps.groupby(["arm", "seed"], as_index=False)["covariance"].sum(min_count=1)
+            tables.append(runs.merge(sums.dropna()).assign(tie=tie))
     if not tables:
         return
     columns = ["covariance", *(f"{column}_change" for column in MEASURES)]
