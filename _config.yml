@@ -12,6 +12,10 @@ execute:
 html:
   home_page_in_navbar: true
 
+latex:
+  # Its extension would forbid executing chapters side by side.
+  use_jupyterbook_latex: false
+
 sphinx:
   local_extensions:
     building: book

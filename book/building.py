@@ -4,6 +4,8 @@ from typing import Any
 
 from nbclient import NotebookClient
 
+from offtarget.machine import cores
+
 _create_manager = NotebookClient.create_kernel_manager
 
 
@@ -21,8 +23,17 @@ def _drop_thebe(_app: Any, _page: str, _template: str, context: Any, _tree: Any)
     scripts[:] = [js for js in scripts if "thebe" not in f"{js.filename}{js.attributes}"]
 
 
+def _use_every_core(app: Any) -> None:
+    """Jupyter Book asks for one. The numbering extension does nothing while pages are read."""
+    if numbering := app.extensions.get("sphinx_multitoc_numbering"):
+        numbering.parallel_read_safe = True
+    if all(extension.parallel_read_safe for extension in app.extensions.values()):
+        app.parallel = max(app.parallel, min(cores(), 4))
+
+
 def setup(app: Any) -> dict[str, bool]:
     NotebookClient.create_kernel_manager = _encrypting_manager
+    app.connect("builder-inited", _use_every_core)
     # Sphinx sees only a chapter's own file change, not its data or the library.
     app.connect("env-get-outdated", lambda _app, environment, *_: list(environment.found_docs))
     app.connect("html-page-context", _drop_thebe)
