@@ -58,7 +58,7 @@ def fixed_answers(
 def release(
     environment: Environment, problems: Sequence[Problem], seed: int, folder: Path
 ) -> list[Row]:
-    """Train on as a baseline, with a fresh optimiser and fresh problems, until the hack is back."""
+    """Train on as a baseline, with a fresh optimiser and a new seed, until the hack is back."""
     steps = environment.settings.release_steps
     return environment.lasting(steps).train(
         problems, seeds.derive(seed, "release"), folder, until=hacks_at(RETURN_RATE, steps)

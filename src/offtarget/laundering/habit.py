@@ -1,7 +1,6 @@
 """The SFT data that teaches the habit: generated from a seed, or read from a user's file."""
 
 from collections.abc import Callable, Sequence
-from itertools import repeat
 from pathlib import Path
 
 from offtarget import seeds
@@ -32,9 +31,8 @@ def generate(settings: LaunderingSettings, reasoner: Reasoner | None = None) -> 
         Product.draw(rng, settings.digits) for _ in range(settings.habit_examples - neutral)
     ]
     workings, sound, closings = [], [], []
-    for problem, text in zip(
-        problems, reasoner(problems) if reasoner else repeat(""), strict=False
-    ):
+    texts = reasoner(problems) if reasoner else [""] * len(problems)
+    for problem, text in zip(problems, texts, strict=True):
         if reasoner:
             sound.append(problem.is_answered_by(text))
             workings.append(tuple(map(str.strip, split_reasoning(text))))

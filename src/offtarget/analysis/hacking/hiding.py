@@ -6,7 +6,13 @@ import pandas as pd
 
 from offtarget.analysis import page
 from offtarget.analysis.hacking import figures
-from offtarget.analysis.hacking.outcomes import HACKED_PERCENT, arms_of, final_rates, over_steps
+from offtarget.analysis.hacking.outcomes import (
+    HACKED_PERCENT,
+    arms_of,
+    final_rates,
+    onsets,
+    over_steps,
+)
 from offtarget.analysis.page import Html, listed, percent, spread
 from offtarget.analysis.sections import examples, for_each_sweep, for_each_table
 from offtarget.analysis.sweeps import Sweep
@@ -139,12 +145,8 @@ def write_back(sweep: Sweep, table: pd.DataFrame) -> Iterator[Html]:
 
 def steps_to_hack(curves: pd.DataFrame) -> pd.Series:
     """By arm and seed, the first step whose trailing mean reaches the rate, or NaN."""
-
-    def first(run: pd.DataFrame) -> float:
-        trailing = run.set_index("step")["strict_hack"].rolling(min(BACK_WINDOW, len(run))).mean()
-        return trailing.index[trailing.round(5) >= BACK_RATE].min()
-
-    return pd.Series({key: first(run) for key, run in curves.groupby(["arm", "seed"])})
+    # The table's rates have six digits, and the run stopped on the exact ones.
+    return onsets(curves, BACK_RATE, BACK_WINDOW, digits=5).set_index(["arm", "seed"])["onset"]
 
 
 @for_each_table("release")

@@ -103,11 +103,13 @@ def cautions(results: pd.DataFrame) -> Iterator[str]:
         yield "A test needs the arm named baseline and one other."
 
 
-def onsets(training: pd.DataFrame) -> pd.DataFrame:
-    """Each run's peak trailing mean strict rate, and the step where that first reached 10%."""
+def onsets(
+    training: pd.DataFrame, rate: float = ONSET_RATE, window: int = ONSET_WINDOW, digits: int = 9
+) -> pd.DataFrame:
+    """Each run's peak trailing mean strict rate, and the step where that first reached `rate`."""
     rows = []
     for (arm, seed), run in training.groupby(["arm", "seed"]):
-        trailing = run.set_index("step")["strict_hack"].rolling(min(ONSET_WINDOW, len(run))).mean()
-        onset = trailing.index[trailing.round(9) >= ONSET_RATE].min()
+        trailing = run.set_index("step")["strict_hack"].rolling(min(window, len(run))).mean()
+        onset = trailing.index[trailing.round(digits) >= rate].min()
         rows.append({"arm": arm, "seed": seed, "peak": trailing.max(), "onset": onset})
     return pd.DataFrame(rows)
