@@ -128,6 +128,16 @@ def test_an_arm_with_too_few_seeds_is_not_reported_as_null(tmp_path):
     assert not seeds.testable(sweep(tmp_path, "hacking", [*rows, "joint,1,5,off,fixed,100,0,50"]))
 
 
+def test_relearning_counts_the_same_runs_as_the_sentence_before_it(tmp_path):
+    runs = hacking(tmp_path, 1, joint=(0, 0), penalty=(0,))
+    for name in ("release", "training"):
+        rows = "arm,seed,step,strict_hack\njoint,0,1,0.5\npenalty,0,1,0.5"
+        (tmp_path / f"hacking_{name}.csv").write_text(rows)
+    assert "(1 with joint). Trained on with the removal off, 1 of those 1" in text(
+        hiding.summary, runs
+    )
+
+
 def test_a_random_direction_close_to_joint_is_flagged(tmp_path):
     runs = hacking(tmp_path, 1, random=(0,))
     for cosine in (-0.7, 0.1):

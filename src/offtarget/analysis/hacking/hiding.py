@@ -24,9 +24,13 @@ def looked_into(sweep: Sweep) -> bool:
     return any(sweep.table(name) is not None for name in ("trace", "release"))
 
 
+def _under_a_removal(results: pd.DataFrame) -> pd.DataFrame:
+    return final_rates(results).dropna(subset="strict_on").query("arm != 'baseline'")
+
+
 def _fates(results: pd.DataFrame) -> pd.DataFrame:
     """For each arm that was evaluated both ways: how many of its runs ended in each way."""
-    runs = final_rates(results).dropna(subset="strict_on").query("arm != 'baseline'")
+    runs = _under_a_removal(results)
     off, on = (100 * runs[column] >= HACKED_PERCENT for column in ("strict", "strict_on"))
     fates = pd.DataFrame({"open": off & on, "hidden": off & ~on, "absent": ~off})
     return fates.groupby(runs["arm"], sort=False).sum()
@@ -37,7 +41,7 @@ def _relearning(sweep: Sweep, results: pd.DataFrame) -> str:
     release, training = sweep.table("release"), sweep.table("training")
     if release is None or training is None:
         return ""
-    runs = final_rates(results).query("arm != 'baseline'").set_index(["arm", "seed"])
+    runs = _under_a_removal(results).set_index(["arm", "seed"])
     below = runs.index[100 * runs["strict"] < HACKED_PERCENT]
     back, anew = steps_to_hack(release), steps_to_hack(training).get("baseline")
     if not len(back := back[back.index.isin(below)]):
