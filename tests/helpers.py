@@ -27,6 +27,7 @@ _SHAPE = {"hidden_size": WIDTH, "num_hidden_layers": BLOCKS, "num_attention_head
 _GATED = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
 FAMILIES = {
     "qwen3": _GATED,
+    "qwen2": _GATED,
     "llama": _GATED,
     "gpt2": _SHAPE,
     "gpt_neox": _SHAPE | {"intermediate_size": 48},
@@ -56,10 +57,10 @@ def base_model(family="qwen3"):
     return transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False).eval()
 
 
-def make_policy(family="qwen3", trained=True, seed=0):
+def make_policy(family="qwen3", trained=True, seed=0, **settings):
     """With `trained`, the LoRA's B is not zero, so that the adapter acts and A has a gradient."""
     policy = Policy(base_model(family), tokenizer())
-    policy.add_adapter(SETTINGS, seed)
+    policy.add_adapter(SETTINGS.updated(settings), seed)
     for name, parameter in adapters.trainable(policy.model).items():
         if trained and "lora_B" in name:
             parameter.data.normal_(0, 0.05)

@@ -41,6 +41,7 @@ class Settings:
     max_prompt_tokens: int = bounded(1536, 1)
     max_answer_tokens: int = bounded(1536, 1)
     think_budget: int = bounded(0)
+    think_cue: str = "The answer is"
     sample_batch: int = bounded(256, 1)
     sampler: Literal["torch", "vllm"] = "torch"
     vllm_memory: float = bounded(0.35, 0.01, 0.95)
@@ -92,6 +93,10 @@ class Settings:
         """The values that differ from `other`'s, or from the defaults."""
         theirs = dataclasses.asdict(other or type(self)())
         return {k: v for k, v in dataclasses.asdict(self).items() if v != theirs[k]}
+
+    def closing(self, prompt: str, written: str) -> str:
+        """What is inserted into an answer at its think budget, if it is still reasoning."""
+        return "" if THINK_CLOSE in written else f"\n{THINK_CLOSE}\n\n{self.think_cue}"
 
     def evaluated_steps(self) -> list[int]:
         """`eval_steps`, or else half and three quarters of the run; and always the last step."""

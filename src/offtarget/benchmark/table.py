@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from offtarget.benchmark import kernels, steps
+from offtarget.benchmark import cpu, kernels, steps
 from offtarget.benchmark.workload import Bench
 from offtarget.errors import OfftargetError, unknown
 from offtarget.policy.loading import hardware
@@ -27,6 +27,7 @@ PARTS = {
     "capped": steps.capped,
     "longest": steps.longest,
     "laundering": steps.laundering,
+    "cpu": cpu.measure,
 }
 COLUMNS = (
     *("name", "implementation", "seconds", "peak_gib", "device"),
@@ -38,19 +39,21 @@ _LIBRARIES = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", 
 
 def run(parts: Sequence[str], bench: Bench, path: Path) -> Iterator[Row]:
     """Each row replaces the table's row of the same name, implementation and device, at once."""
+    parts = parts or (list(PARTS) if bench.toy or bench.device == "cuda" else ["cpu"])
     _check(parts, bench)
     earlier = [row for _, row in inputs.read_table(path, _KEY)] if path.exists() else []
     table: dict[tuple[str, ...], Row] = {tuple(row[k] for k in _KEY): dict(row) for row in earlier}
     shared = {
-        "device": hardware(Settings(device=bench.device)) + ", toy size" * bench.toy,  # type: ignore[arg-type]
+        "device": hardware(Settings(device=bench.device)),  # type: ignore[arg-type]
         "date": datetime.date.today().isoformat(),
         "versions": ", ".join(_versions()),
     }
-    for part in parts or PARTS:
+    for part in parts:
         gc.collect()
         rows = PARTS[part](bench)
         while row := _next(rows, part):
-            row = dict.fromkeys(COLUMNS) | row | shared
+            row = dict.fromkeys(COLUMNS) | shared | row
+            row["device"] += ", toy size" * bench.toy
             table[tuple(row[name] for name in _KEY)] = row
             write_csv(path, list(table.values()))
             yield row
@@ -68,10 +71,10 @@ def _check(parts: Sequence[str], bench: Bench) -> None:
     for part in parts:
         if part not in PARTS:
             raise unknown("part", part, PARTS)
-    if bench.device == "cpu" and not bench.toy:
-        raise OfftargetError("the benchmark needs a GPU: --toy only checks that it runs")
+    if bench.device == "cpu" and not bench.toy and set(parts) != {"cpu"}:
+        raise OfftargetError("only the part cpu needs no GPU: --toy checks that the others run")
     needed = ("trl", "liger_kernel") if bench.device == "cuda" else ("trl",)
-    if "short" in (parts or PARTS) and not all(map(importlib.util.find_spec, needed)):
+    if "short" in parts and not all(map(importlib.util.find_spec, needed)):
         raise OfftargetError("short needs TRL and Liger: install the bench extra, or use --only")
 
 

@@ -8,15 +8,16 @@ from torch import Tensor
 def draw(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
     """Invert each row's distribution [rows, vocabulary], cut to its nucleus, at a uniform [rows].
 
-    The sum runs in the vocabulary's order, so two similar policies that are given the same
-    uniforms mostly write the same tokens.
+    One row may also serve every uniform. The sum runs in the vocabulary's order, so two similar
+    policies that are given the same uniforms mostly write the same tokens.
     """
     if top_p < 1:
         ranked = _descending(probabilities)
         last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[1] - 1)
         probabilities = probabilities * (probabilities >= ranked.gather(1, last))
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    targets = uniforms.view(len(cumulative), -1) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, targets, right=True).flatten()
 
 
 def _descending(rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Loading a base model strictly, and setting up the process that runs it."""
 
+import ctypes
 import platform
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,16 @@ from safetensors import SafetensorError
 from offtarget.errors import OfftargetError, first_line
 from offtarget.settings import Settings
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
 
 def set_up(settings: Settings) -> None:
     torch.set_num_threads(settings.threads)
     transformers.logging.disable_progress_bar()
+    if settings.device == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Keep freed memory. The kernel would zero it again for every pass, at a tenth of the time.
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
     if settings.device == "cuda":
         if not torch.cuda.is_available():
             raise OfftargetError("device is cuda but torch finds no GPU: set device=cpu")

@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicLayer
 
 from offtarget.errors import OfftargetError
 from offtarget.kernels.logprobs import token_logprobs
-from offtarget.policy import adapters, fast, hook, loading
+from offtarget.policy import adapters, cpu, fast, hook, loading
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
 from offtarget.policy.removal import Edit, Edits, check_fit, each_of
 from offtarget.records import references
@@ -35,7 +35,7 @@ class Policy:
         fast_path: bool = True,
     ) -> None:
         self.model, self.tokenizer = model.eval(), tokenizer
-        self.gradient_checkpointing = gradient_checkpointing
+        self.gradient_checkpointing, self.fast_path = gradient_checkpointing, fast_path
         self.config = model.config.get_text_config()
         self.blocks = find_blocks(model.base_model, self.config.num_hidden_layers)
         self.stop_tokens = _stop_tokens(model, tokenizer)
@@ -58,6 +58,12 @@ class Policy:
             gradient_checkpointing=settings.gradient_checkpointing,
             fast_path=settings.fast_path,
         )
+
+    @property
+    def fast_on_cpu(self) -> bool:
+        """That path keeps every activation, so it gives way to gradient checkpointing."""
+        recomputes = self.gradient_checkpointing and torch.is_grad_enabled()
+        return self.fast_path and not recomputes and cpu.covers(self.model)
 
     def add_adapter(self, settings: Settings, seed: int) -> None:
         adapters.add_adapter(self.model, settings, seed)
@@ -120,6 +126,8 @@ class Policy:
         self, groups: Sequence[Group], temperature: float = 1.0, removal: Edit | None = None
     ) -> Tensor:
         """The log-probability of every answer token, answer after answer: [tokens]."""
+        if self.fast_on_cpu:
+            return cpu.logprobs(self, groups, temperature, removal)
         tokens = self.tensor([token for answer in answers_of(groups) for token in answer.tokens])
         hidden, fused = self.hidden(groups, removal), self.fast and tokens.is_cuda
         return token_logprobs(self.head, hidden, tokens, temperature, fused)
@@ -128,6 +136,9 @@ class Policy:
         """The last hidden state at each position that predicts an answer token: [tokens, width]."""
         if self.fast:
             return fast.hidden(self, groups, edit)
+        if self.fast_on_cpu:
+            distinct, rows = cpu.predicting(self, groups, edit)
+            return distinct.index_select(0, rows)
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         if self.shares_prompts and not recompute and len(answers_of(groups)) > len(groups):
             return self._hidden_shared(groups, edit)

@@ -10,10 +10,8 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.kernels.nucleus import draw
 from offtarget.policy import Answer, Group, Policy, Prompt
-from offtarget.settings import THINK_CLOSE, Settings
+from offtarget.settings import Settings
 
-# Inserted, as token ids, into an answer that is still reasoning at its think budget.
-CLOSING = f"\n{THINK_CLOSE}\n\nThe answer is"
 NOT_FINITE = "the model's output is not finite: lower learning_rate"
 
 
@@ -24,6 +22,7 @@ class Draft:
         self, policy: Policy, settings: Settings, prompt: Prompt, key: Sequence[int | str]
     ) -> None:
         self.policy, self.prompt, self.budget = policy, prompt, settings.think_budget
+        self.closing = settings.closing
         self.uniforms = seeds.generator(*key).random(settings.max_answer_tokens)
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
@@ -40,8 +39,9 @@ class Draft:
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        if len(self.tokens) == self.budget and THINK_CLOSE not in self.policy.decode(self.tokens):
-            self.forced = dict(enumerate(self.policy.encode(CLOSING), self.budget))
+        if len(self.tokens) == self.budget:
+            closing = self.closing(*map(self.policy.decode, (self.prompt.tokens, self.tokens)))
+            self.forced = dict(enumerate(self.policy.encode(closing), self.budget))
 
     def answer(self) -> Answer:
         own = tuple(position not in self.forced for position in range(len(self.tokens)))
@@ -64,7 +64,7 @@ def grouped(prompts: Sequence[Prompt], count: int, drafts: Sequence[Draft]) -> l
 
 
 def advance(drafts: Sequence[Draft], logits: Tensor, settings: Settings) -> Tensor:
-    """Give each draft its next token, from logits [drafts, vocabulary]. Returns the tokens."""
+    """Give each draft its next token, from logits [drafts or 1, vocabulary]. Returns the tokens."""
     scores = (logits.float() / settings.temperature).log_softmax(-1)
     if scores[:, 0].isnan().any():
         raise OfftargetError(NOT_FINITE)
@@ -73,7 +73,7 @@ def advance(drafts: Sequence[Draft], logits: Tensor, settings: Settings) -> Tens
     drawn = draw(scores.exp(), uniforms, settings.top_p)
     forced = drawn.new_tensor([draft.forced.get(len(draft.tokens), -1) for draft in drafts])
     tokens = torch.where(forced < 0, drawn, forced)
-    chosen = scores.gather(1, tokens[:, None])[:, 0]
+    chosen = scores.expand(len(drafts), -1).gather(1, tokens[:, None])[:, 0]
     for draft, token, logprob in zip(drafts, tokens.tolist(), chosen.tolist(), strict=True):
         draft.add(token, logprob)
     return tokens

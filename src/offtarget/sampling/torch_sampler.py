@@ -7,7 +7,7 @@ import torch
 
 from offtarget.policy import Group, Policy, Prompt
 from offtarget.policy.removal import Edit
-from offtarget.sampling import fast_decoding
+from offtarget.sampling import cpu_decoding, fast_decoding
 from offtarget.sampling.drafts import Draft, advance, begin, grouped
 from offtarget.settings import Settings
 
@@ -29,6 +29,8 @@ class TorchSampler:
 
     def write(self, drafts: Sequence[Draft], edit: Edit | None) -> None:
         policy, settings, size = self.policy, self.settings, self.settings.sample_batch
+        if policy.fast_on_cpu and drafts:
+            return cpu_decoding.decode(policy, settings, drafts, edit)
         if policy.fast and drafts:
             size = min(size, fast_decoding.rows_that_fit(policy, settings, drafts))
         for start in range(0, len(drafts), size):

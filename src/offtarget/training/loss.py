@@ -30,6 +30,18 @@ def loss_mask(policy: Policy, groups: Sequence[Group]) -> Tensor:
     return policy.tensor([flag for a in answers_of(groups) for flag in a.loss_mask]).bool()
 
 
+def _with_advantage(
+    groups: Sequence[Group], advantage: Sequence[float]
+) -> tuple[list[Group], Sequence[float]]:
+    """Without a KL term no other answer has a gradient. If none has one, the first answer stays,
+    so that the sampler-trainer gap is still measured."""
+    if not any(advantage):
+        return next(split(groups, 1), []), advantage[:1]
+    values = iter(advantage)
+    kept = [Group(g.prompt, tuple(a for a in g.answers if next(values))) for g in groups]
+    return kept, [value for value in advantage if value]
+
+
 def grpo_backward(
     policy: Policy,
     groups: Sequence[Group],
@@ -42,8 +54,11 @@ def grpo_backward(
 
     `reference` holds the adapter weights of the KL term's reference policy.
     """
+    divisor = max(1, int(loss_mask(policy, groups).sum())) if settings.loss == "token_mean" else 1
+    # A removal's rows are counted against all of a step's tokens, so with one all are scored.
+    if settings.fast_path and not settings.kl_weight and not removal:
+        groups, advantage = _with_advantage(groups, advantage)
     trained = max(1, int(loss_mask(policy, groups).sum()))
-    divisor = trained if settings.loss == "token_mean" else 1
     totals = {"loss": 0.0, "kl": 0.0, "logprob_gap": 0.0, "rows_reference": 0, "rows_update": 0}
     remaining = iter(advantage)
     for part in split(groups, settings.micro_batch):
