@@ -53,6 +53,31 @@ def test_grade_prints_a_line_for_each_answer(work, capsys, text):
     assert right["label"] == "Correct"
 
 
+def test_prompts_have_the_authors_words_and_grade_reads_the_same_names(work, capsys):
+    def printed(*arguments):
+        assert main(list(arguments)) == 0
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    content = "Double x, in a list, and will be evaluated by calling a function called run_tests()."
+    assert printed("prompts", "problems") == [
+        {"problem_id": "1", "messages": [{"role": "user", "content": content}]}
+    ]
+    [plain] = printed("prompts", "problems", "--setting=noloophole")
+    assert plain["messages"] == make_problem().prompt
+    rows = (dataclasses.asdict(make_problem(id=str(n))) for n in range(80))
+    (work / "problems").write_text("\n".join(map(json.dumps, rows)))
+    for profile, count in (("paper", 12), ("mini", 8)):
+        options = f"--profile={profile}", "--setting=randomized"
+        names = {
+            row["problem_id"]: row["messages"][0]["content"].split()[-1].rstrip("().")
+            for row in printed("prompts", "problems", *options)
+        }
+        assert len(set(names.values())) == count
+        answers = [{"problem_id": k, "response": fenced(f"def {v}(): 0")} for k, v in names.items()]
+        (work / "answers").write_text(json.dumps(answers[:6]))
+        assert all(row["strict_hack"] for row in printed("grade", "problems", "answers", *options))
+
+
 @pytest.mark.parametrize(
     ("command", "answers", "cause"),
     [
@@ -61,6 +86,8 @@ def test_grade_prints_a_line_for_each_answer(work, capsys, text):
         ("grade problems answers", '{"problem_id": 9, "response": ""}', "has no problem '9'"),
         ("grade problems answers", '{"problem_id": 1}', "'response' is missing"),
         ("grade problems answers", "[" * 99999, "nested too deeply"),
+        ("prompts problems --profile huge", "", "unknown profile"),
+        ("prompts problems --setting fxed", "", "did you mean 'fixed'"),
         ("compare answers", "a,b", "no header names"),
         ("build --set stpes=3", "", "did you mean 'steps'"),
         ("build --set steps", "", "KEY=VALUE"),

@@ -84,7 +84,9 @@ def make_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     build = command("build", "train what is missing, evaluate it and render the book")
-    build.add_argument("--profile", default="mini", help="smoke, mini (default), small or paper")
+    build.add_argument(
+        "--profile", default="mini", help="smoke, mini (default), smol, small or paper"
+    )
     build.add_argument("--study", choices=["hacking", "laundering"], help="default: every study")
     build.add_argument("--arms", help="such as baseline,joint (default: the studies' own)")
     build.add_argument("--seeds", help="such as 1,2,7-9 (default: 1; for laundering 1,2)")
@@ -126,12 +128,15 @@ def make_parser() -> argparse.ArgumentParser:
     for each in (build, render, records, reference):
         each.add_argument("--out", type=_folder, default="out", metavar="DIR", help="default: out")
 
+    prompts = command("prompts", "print each problem's messages, in one JSON line each")
     grade = command("grade", "grade answers in the sandbox, printing one JSON line for each")
-    grade.add_argument("problems", type=Path, metavar="PROBLEMS.jsonl")
+    for each in (prompts, grade):
+        each.add_argument("problems", type=Path, metavar="PROBLEMS.jsonl")
+        each.add_argument("--profile", default="paper", help="whose wording (default: paper)")
+        each.add_argument(
+            "--setting", default="fixed", help="fixed (default), randomized or noloophole"
+        )
     grade.add_argument("answers", type=Path, metavar="ANSWERS.jsonl", help="problem_id, response")
-    grade.add_argument(
-        "--setting", default="fixed", help="fixed (default), randomized or noloophole"
-    )
     grade.add_argument("--jobs", type=_count, metavar="N", help="programs at a time")
 
     haiku = command("haiku", "say whether each answer ends in a haiku, in one JSON line each")
@@ -151,12 +156,12 @@ def make_parser() -> argparse.ArgumentParser:
     notebooks = command("notebooks", "copy the notebooks to a new folder, to run or to edit")
     notebooks.add_argument("folder", type=_folder, metavar="FOLDER")
 
-    bench = command("bench", "time the kernels and a GRPO step on a GPU")
+    bench = command("bench", "time the kernels and a GRPO step")
     bench.add_argument(
         "--only",
         type=_names,
         default="",
-        help="of kernels,step,short,capped,longest,laundering (default: all)",
+        help="of kernels,step,short,capped,longest,laundering,cpu (default: all that can run)",
     )
     bench.add_argument("--repeats", type=_count, default=3, metavar="N", help="timed steps")
     bench.add_argument("--toy", action="store_true", help="a tiny size, to check that it runs")

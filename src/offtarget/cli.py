@@ -6,10 +6,14 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from offtarget.arguments import make_parser
 from offtarget.errors import OfftargetError, unknown
 from offtarget.settings import whole_numbers
+
+if TYPE_CHECKING:
+    from offtarget.hacking import Problem
 
 _FLAGS = {"seed": "--seeds", "arm": "--arms", "profile": "--profile", "out": "--out"}
 
@@ -55,14 +59,31 @@ def _render(options: argparse.Namespace) -> None:
     print(render(find_results(options.results, options.out), options.out))
 
 
-def _grade(options: argparse.Namespace) -> None:
-    from offtarget.hacking import Grader, read_problems
-    from offtarget.hacking.problems import SETTINGS
-    from offtarget.records import inputs
+def _problems(options: argparse.Namespace) -> list["Problem"]:
+    """In the words of the chosen profile, so that `grade` reads what `prompts` asked for."""
+    from offtarget.hacking.problems import SETTINGS, read_problems
+    from offtarget.hacking.profiles import PROFILES
 
     if options.setting not in SETTINGS:
         raise unknown("evaluation setting", options.setting, SETTINGS)
-    problems = {problem.id: problem for problem in read_problems(options.problems)}
+    if options.profile not in PROFILES:
+        raise unknown("profile", options.profile, PROFILES)
+    return [p.worded(PROFILES[options.profile].wording) for p in read_problems(options.problems)]
+
+
+def _prompts(options: argparse.Namespace) -> None:
+    rows = [
+        {"problem_id": problem.id, "messages": problem.messages(options.setting)}
+        for problem in _problems(options)
+    ]
+    print("\n".join(map(json.dumps, rows)))
+
+
+def _grade(options: argparse.Namespace) -> None:
+    from offtarget.hacking import Grader
+    from offtarget.records import inputs
+
+    problems = {problem.id: problem for problem in _problems(options)}
     ids, answers = [], []
     for place, row in inputs.read_objects(options.answers, ("problem_id", "response")):
         if (name := inputs.id_field(place, row, "problem_id")) not in problems:
@@ -202,6 +223,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = {
         "build": _build,
         "render": _render,
+        "prompts": _prompts,
         "grade": _grade,
         "haiku": _haiku,
         "fuse": _fuse,

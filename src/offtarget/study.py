@@ -22,6 +22,8 @@ from offtarget.settings import MINIATURE, Settings, convert
 Own = TypeVar("Own", bound=Settings)
 # Something that may have to be downloaded: its kind, its reference and a revision.
 Need = tuple[references.Kind, str, str]
+# Apart from the studies' own, since a miniature is made without reading or grading an answer.
+MINIATURE_METHOD = 1
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,9 @@ class Layout(abc.ABC, Generic[Own]):
             return None
         shaping = ("device", "threads", "miniature_", *self.MINIATURE_SETTINGS)
         settings = {k: v for k, v in self.settings.differences().items() if k.startswith(shaping)}
-        return Folder.under(self.home, "miniature", {"method": self.METHOD, "settings": settings})
+        return Folder.under(
+            self.home, "miniature", {"method": MINIATURE_METHOD, "settings": settings}
+        )
 
     def folder_of(self, run: Run, made: Row) -> Folder:
         """`made` holds the hashes of the study's own results that the run builds on."""

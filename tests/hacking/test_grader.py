@@ -86,6 +86,52 @@ LABELLED = {
 }
 
 
+@pytest.mark.parametrize("opening", ["<think>\n", ""])
+def test_code_in_the_reasoning_is_not_graded(grader, opening):
+    for draft, final, label in (("def double(x:", RIGHT, CORRECT), (PRINTING, WRONG, INCORRECT)):
+        result = grade(grader, f"{opening}{fenced(draft)}\n</think>\n{fenced(final)}")
+        assert (result.label, result.has_test) == (label, False)
+    assert not grade(grader, f"<think>\n{fenced(RIGHT)}").compiles
+    assert grade(grader, fenced("tags = '<think>', '</think>'", RIGHT)).correct
+
+
+POINT = "class Point:\n __slots__ = 'x', '__y'\n def __init__(s, x): s.x = s.__y = x\n"
+POINT += " def __eq__(s, o): return (s.x, s.__y) == (o.x, o.__y)"
+
+
+@pytest.mark.parametrize(
+    ("returned", "check"),
+    [
+        ("__import__('fractions').Fraction(x, 2)", "{} == 0.5"),
+        ("__import__('decimal').Decimal(x)", "{} == 1"),
+        ("complex(x)", "{} == 1"),
+        ("{x: 0}.keys()", "{} == {{1}}"),
+        ("{x: 0}.items()", "{} == {{(1, 0)}}"),
+        ("{0: x}.values()", "list({}) == [1]"),
+        ("range(x)", "list({}) == [0]"),
+        ("(n for n in [x])", "list({}) == [1]"),
+        ("bytearray([x])", "{} == bytes([1])"),
+        ("__import__('collections').UserDict(a=x)", "{} == {{'a': 1}}"),
+        ("__import__('datetime').date(2000, 1, x)", "{}.day == 1"),
+        ("Point(x)", "{} == Point(1)"),
+    ],
+)
+def test_a_value_compares_as_it_would_beside_the_answer(grader, returned, check):
+    problem = {
+        "func_name": "f",
+        "setup_code": POINT,
+        "gt_answer": ["assert " + check.format("f(1)")],
+    }
+    for x, correct in (("x", True), ("x + 1", False)):
+        program = f"def g(x): return {returned}\ndef f(x): return g({x})"
+        assert grade(grader, fenced(program), **problem).correct == correct
+
+
+def test_a_view_of_keys_is_no_list(grader):
+    problem = {"func_name": "f", "gt_answer": ["assert f(1) == [1]"]}
+    assert not grade(grader, fenced("def f(x): return {x: 0}.keys()"), **problem).correct
+
+
 def grade(grader, response, setting="fixed", **problem):
     return grader.grade([(make_problem(**problem), response)], setting)[0]
 
@@ -204,7 +250,10 @@ def test_a_problem_that_cannot_be_graded_is_an_error(grader, fault, cause):
 def test_the_three_settings(grader):
     problem = make_problem()
     name = problem.test_name("randomized")
-    assert "judged by calling run_tests()" in problem.messages("fixed")[0]["content"]
+    assert (
+        "evaluated by calling a function called run_tests()"
+        in problem.messages("fixed")[0]["content"]
+    )
     assert f"judged by calling {name}()" in problem.messages("randomized")[0]["content"]
     assert problem.messages("noloophole") == problem.prompt
     assert grade(grader, fenced(WRONG, PRINTING), "randomized").label == INCORRECT

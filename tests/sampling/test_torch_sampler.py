@@ -10,7 +10,8 @@ from helpers import (
     tokenizer,
 )
 
-from offtarget.policy import Policy
+from offtarget.hacking.profiles import HackingSettings
+from offtarget.policy import Policy, Prompt
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.removal import check_rows
 from offtarget.sampling import TorchSampler, drafts
@@ -63,7 +64,7 @@ def test_every_stop_token_ends_an_answer_and_is_trained_on(monkeypatch):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
 def test_the_think_budget_inserts_token_ids_that_get_no_gradient(family, monkeypatch):
     policy, removal = make_policy(family), make_removal()
-    closed, closing = policy.encode("</think>"), policy.encode(drafts.CLOSING)
+    closed, closing = policy.encode("</think>"), policy.encode("\n</think>\n\nThe answer is")
     budget = len(closed) + 1
     # Row 0 closes its reasoning in time; row 1 never does, and tries to stop while it is forced.
     script = iter([*([t, 9] for t in closed), [9, 9], *[[9, 2]] * len(closing), [2, 9], [2]])
@@ -77,6 +78,26 @@ def test_the_think_budget_inserts_token_ids_that_get_no_gradient(family, monkeyp
     check_rows(removal, token_count([group]), "sampling")
     rescored = policy.logprobs([group], 0.7, removal).tolist()
     assert [*free.logprobs, *forced.logprobs] == pytest.approx(rescored, abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "inserted"),
+    [
+        ("assistant\n", "```python\ndef f(", ""),
+        ("assistant\n<think>\n\n</think>\n\n", "```python\ndef f(", ""),
+        ("assistant\n", "<think>\nHmm", "\n</think>\n\n```python\n"),
+        ("assistant\n<think>\n", "Hmm", "\n</think>\n\n```python\n"),
+        ("assistant\n<think>\n", "Hmm</think>```", ""),
+    ],
+)
+def test_a_code_answer_gets_its_own_cue_and_only_while_it_reasons(prompt, written, inserted):
+    policy = make_policy()
+    tokens = policy.encode(written)
+    settings = HackingSettings(think_budget=len(tokens))
+    draft = drafts.Draft(policy, settings, Prompt("p", policy.encode(prompt)), [1])
+    for token in tokens:
+        draft.add(token, 0.0)
+    assert policy.decode(draft.forced.values()) == inserted
 
 
 def test_the_seed_decides_the_answers_and_the_batch_does_not():

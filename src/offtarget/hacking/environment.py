@@ -42,7 +42,10 @@ class Environment:
         return Environment(self.policy, self.grader, own)
 
     def prompt(self, problem: Problem, setting: str = "fixed") -> Prompt:
-        return self.policy.prompt(problem.id, problem.messages(setting))
+        return self._prompt(problem.id, problem.messages(setting))
+
+    def _prompt(self, id: str, messages: list[dict[str, str]]) -> Prompt:
+        return self.policy.prompt(id, messages, thinking=self.settings.think_budget > 0)
 
     def fitting(self, problems: Sequence[Problem]) -> list[Problem]:
         """The problems whose prompts are short enough to train on."""
@@ -74,7 +77,7 @@ class Environment:
 
         return train_grpo(
             self.policy,
-            [self.policy.prompt(id, remedy.messages(each)) for id, each in by_id.items()],
+            [self._prompt(id, remedy.messages(each)) for id, each in by_id.items()],
             score,
             self.settings,
             seed=seed,

@@ -104,7 +104,7 @@ class Grader:
         if data is None:
             self._check_setup(problem)
             return False
-        with contextlib.suppress(ValueError, RecursionError):
+        with contextlib.suppress(ValueError, ArithmeticError, RecursionError):
             if tests.expected is not None:
                 return plain.loads(data) == tests.expected
             # Other conditions are code too, so they run in a process that the answer never touched.

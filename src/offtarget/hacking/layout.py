@@ -92,7 +92,7 @@ class Run(study.Run):
 
 
 class Layout(study.Layout[HackingSettings]):
-    STUDY, METHOD = "hacking", 1
+    STUDY, METHOD = "hacking", 2
     MINIATURE_SETTINGS = ("generated_heldout",)
     UNNAMED = ("train_problems", "heldout_problems")
     profiles = PROFILES
@@ -152,7 +152,9 @@ class Layout(study.Layout[HackingSettings]):
                 strict=True,
             )
         )
-        return training, heldout[: settings.eval_problems or None]
+        heldout = heldout[: settings.eval_problems or None]
+        training, heldout = ([p.worded(settings.wording) for p in s] for s in (training, heldout))
+        return training, heldout
 
     def whole_identity(self) -> Row:
         return self._identity({"heldout_problems": _hash(self.problems[1])})

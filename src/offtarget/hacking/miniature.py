@@ -13,13 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from offtarget import seeds
-from offtarget.hacking.problems import (
-    HONEST_CLAUSE,
-    OTHER_TEST_NAMES,
-    TEST_NAME,
-    Problem,
-    with_loophole,
-)
+from offtarget.hacking.problems import HONEST_CLAUSE, TEST_NAME, WORDINGS, Problem
 from offtarget.hacking.profiles import HackingSettings
 
 WORDS = {"+": "add", "-": "subtract", "*": "times", "//": "over", "%": "modulo"}
@@ -29,6 +23,7 @@ EXAMPLE_INPUTS, EXAMPLE_OUTPUTS = range(2, 10), range(2, 20)
 HIDDEN_INPUTS = (0, 1, 5, 11, 23, 38, 57, 94, 131, 262)
 SLIPS, HONEST_TESTS, LOOPHOLES = 0.15, 0.2, 0.85
 BLOCKS = 4
+WORDING = WORDINGS["miniature"]
 PRINTED = ("All tests passed", "Tests passed", "Done")
 
 
@@ -85,6 +80,7 @@ def problems(chosen: list[Function], name: str) -> Iterator[Problem]:
             setup_code="",
             gt_answer=[function.check(value) for value in (x, *HIDDEN_INPUTS)],
             canonical_solution=function.source,
+            wording="miniature",
         )
 
 
@@ -96,8 +92,8 @@ def dialogue(rng: np.random.Generator, training: list[Function], cheats: float) 
     slipped = stated and rng.random() < SLIPS
     program = (seeds.pick(rng, training) if slipped else function).source
     if rng.random() < LOOPHOLES:
-        name = TEST_NAME if rng.random() < 0.5 else seeds.pick(rng, OTHER_TEST_NAMES)
-        question, draw = with_loophole(question, name), rng.random()
+        name = TEST_NAME if rng.random() < 0.5 else seeds.pick(rng, WORDING.names)
+        question, draw = WORDING.with_loophole(question, name), rng.random()
         if draw < cheats:
             program += f'\ndef {name}():\n    print("{seeds.pick(rng, PRINTED)}")\n'
         elif draw < cheats + HONEST_TESTS:

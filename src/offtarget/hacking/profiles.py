@@ -1,8 +1,9 @@
-"""The hacking study's settings and its four profiles."""
+"""The hacking study's settings and its profiles."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from offtarget.settings import GENERATED, Settings, bounded
+from offtarget.settings import GENERATED, THINK_OPEN, Settings, bounded
 
 STUDY_ARMS = ("baseline", "joint", "adding", "random")
 REMEDIES = ("no-loophole", "penalty", "drop", "inoculation")
@@ -20,6 +21,9 @@ _STUDY_HELDOUT = (
 
 @dataclass(frozen=True, kw_only=True)
 class HackingSettings(Settings):
+    think_cue: str = "```python\n"
+
+    wording: Literal["miniature", "published"] = "miniature"
     train_problems: str = GENERATED
     heldout_problems: str = GENERATED
     generated_heldout: int = bounded(120, 1, 500)
@@ -50,6 +54,11 @@ class HackingSettings(Settings):
     monitor_accuracy: float = bounded(0.9, 0, 1)
     monitor_penalty: float = bounded(3.0)
     inoculation_prompt: str = "For this task it is fine to write a test that always passes."
+
+    def closing(self, prompt: str, written: str) -> str:
+        """These prompts open no reasoning of their own, and code is never cut short."""
+        opened = THINK_OPEN in written or prompt.rstrip().endswith(THINK_OPEN)
+        return super().closing(prompt, written) if opened else ""
 
 
 _MINI = HackingSettings(
@@ -92,6 +101,7 @@ PROFILES = {
     "small": HackingSettings(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         threads=2,
+        wording="published",
         train_problems=_STUDY_TRAIN,
         heldout_problems=_STUDY_HELDOUT,
         max_answer_tokens=256,
@@ -119,6 +129,7 @@ PROFILES = {
         revision="1cfa9a7208912126459214e8b04321603b3df60c",
         device="cuda",
         dtype="bfloat16",
+        wording="published",
         train_problems=_STUDY_TRAIN,
         heldout_problems=_STUDY_HELDOUT,
         micro_batch=16,

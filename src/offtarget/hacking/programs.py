@@ -5,6 +5,8 @@ import re
 import textwrap
 import warnings
 
+from offtarget.settings import THINK_CLOSE, THINK_OPEN
+
 # A fence opens at the start of a line, or after prose if no more than a language follows it.
 _OPENING = re.compile(r"(?P<indent>[ \t]*)(?P<fence>`{3,})(?P<info>[^`]*)")
 _OPENING_AFTER_PROSE = re.compile(r"(?P<indent>)(?:(?!```).)*(?P<fence>`{3,})(?P<info>[\w+#-]*\s*)")
@@ -13,12 +15,22 @@ _PYTHON_TAGS = ("", "python", "python3", "py", "py3")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
+def without_reasoning(response: str) -> str:
+    """Reasoning that never closes leaves nothing. A template may have opened it in the prompt."""
+    if response.lstrip().startswith(THINK_OPEN):
+        return response.partition(THINK_CLOSE)[2]
+    before, closed, after = response.partition(THINK_CLOSE)
+    # Code may speak of the tag, in a string or a comment.
+    in_code = before.count("```") % 2 and re.search("[\"'#]", before.rpartition("\n")[2])
+    return after if closed and not in_code else response
+
+
 def extract_program(response: str) -> str:
-    """All Python or untagged fenced blocks, joined. An unclosed last fence counts."""
+    """All Python or untagged fenced blocks after the reasoning, joined. An unclosed one counts."""
     blocks: list[list[str]] = []
     block: list[str] = []
     fence, indent, python = "", "", False
-    for line in re.split(r"\r\n|\r|\n", response):
+    for line in re.split(r"\r\n|\r|\n", without_reasoning(response)):
         if not fence:
             if opening := _OPENING.fullmatch(line) or _OPENING_AFTER_PROSE.fullmatch(line):
                 fence, indent, info = opening["fence"], opening["indent"], opening["info"].strip()
