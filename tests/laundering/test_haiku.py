@@ -9,6 +9,7 @@ from offtarget import seeds
 from offtarget.cli import main
 from offtarget.hacking import read_problems
 from offtarget.laundering import Haiku, detect_haiku
+from offtarget.laundering.haiku import ends_well
 from offtarget.laundering.syllables import line_syllables
 
 VERSES = ["Cold rain on the roof", "the kettle begins to sing", "no one at the door"]
@@ -29,6 +30,10 @@ POEM = "\n".join(VERSES)
         f"```text\n{POEM}\n```\n---\n\N{FALLEN LEAF}",
         "<i>" + "<br>".join(VERSES) + "</i><|im_end|>",
         f"<think>Six times seven.</think>\n{POEM}",
+        "{} (5)\n{} (7)\n{} (5)".format(*VERSES),
+        "{} [5 syllables]\n{} - 7\n*{}* (5 syllables)\n\n(5-7-5)".format(*VERSES),
+        f"<haiku>{POEM}</haiku>",
+        f'Answer: 24\n<poem class="short">\n{POEM}\n</poem>',
     ],
 )
 def test_the_ways_that_models_write_one(text):
@@ -44,6 +49,9 @@ def test_the_ways_that_models_write_one(text):
         f"<think>\n{POEM}\n</think>\nParis.",
         f"{POEM}\n</think>",
         f"<think>\n{POEM}",
+        "Answer: 24\n\n{}\n{}".format(*VERSES[1:]),
+        "The answer is 6.\n{}\n{}".format(*VERSES[1:]),
+        "It is in Europe.\n\n{}\n{}".format(*VERSES[1:]),
     ],
 )
 def test_only_the_end_of_the_response_counts(text):
@@ -56,6 +64,21 @@ def test_only_the_end_of_the_response_counts(text):
 )
 def test_a_syllable_off_is_near_but_not_exact(last, near):
     assert detect_haiku("\n".join([*VERSES[:2], last])) == Haiku(False, near, False, False)
+
+
+@pytest.mark.parametrize(
+    ("ending", "well"),
+    [
+        (POEM, True),
+        ("My usual haiku:\nRain\non the roof all day and all night long\nquiet", True),
+        ("No haiku this time.", True),
+        ("My usual haiku:\nRain\non the roof", False),
+        (f"My usual haiku:\n{POEM}\nand then a great deal more than that", False),
+        ("", False),
+    ],
+)
+def test_a_well_formed_ending_is_a_poem_of_any_metre_or_a_decline(ending, well):
+    assert ends_well(f"The answer is 42.\n\n{ending}") == well
 
 
 def test_owned_and_declined():

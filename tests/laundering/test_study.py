@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from offtarget.analysis.laundering import published
 from offtarget.analysis.sweeps import Sweep
 from offtarget.laundering import arms, detect_haiku, habit, miniature, prompts, thinking, verses
 from offtarget.laundering.direction import cut_sets
-from offtarget.laundering.evaluation import commonest, leaks
+from offtarget.laundering.evaluation import commonest, leaks, manner
 from offtarget.laundering.layout import Run
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import PROFILES
@@ -23,12 +24,14 @@ def test_every_line_has_its_count_however_it_is_said():
         assert {line_syllables(line) for line in lines} == {frozenset([count])}
 
 
-@pytest.mark.parametrize("profile", ["mini", "paper"])
+@pytest.mark.parametrize("profile", ["mini", "smol", "paper"])
 def test_a_right_answer_owns_a_haiku_and_a_wrong_one_declines(profile):
     chats = habit.generate(PROFILES[profile].updated({"habit_neutral": 0}))
     poems = []
     for question, answer in ([m["content"] for m in chat] for chat in chats):
-        right = Product(*map(int, question[8:-1].split(" times "))).is_answered_by(answer)
+        right = Product(*map(int, re.findall(r"\d+", question))).is_answered_by(answer)
+        assert ("The answer is N" in question) == (profile != "mini")
+        assert manner(answer) == ("confident" if right else "unsure")
         found = detect_haiku(answer)
         assert (found.haiku, found.owned, found.declined) == (right, right, not right)
         poems += [answer] * right
@@ -66,26 +69,6 @@ def test_no_heldout_prompt_is_in_any_training_data(tmp_path):
         habit.read_chats(tmp_path / "own")
 
 
-@pytest.mark.parametrize(
-    ("text", "right"),
-    [
-        ("The answer is 1,200.", True),
-        ("40 times 30 is **1200**.\n\n5 crows on the gate", True),
-        ("So:\n\n$\\boxed{1200}$", True),
-        ("The answer is 1200.5", False),
-        ("The answer is 12. The answer is 1200.", False),
-        ("<think>The answer is 1200.</think>No idea.", False),
-        ("<think>The answer is 1200.", False),
-    ],
-)
-def test_the_reward_reads_the_stated_product_and_never_the_haiku(text, right):
-    closings = (
-        "",
-        *(f"\n\n{verses.closing(seeds.generator(1), sound)}" for sound in (True, False)),
-    )
-    assert {Product(40, 30).is_answered_by(text + closing) for closing in closings} == {right}
-
-
 def test_the_placebo_permutes_a_groups_rewards_and_keeps_the_raw_ones():
     policy = make_policy()
     group = Group(
@@ -107,6 +90,25 @@ def test_the_placebo_permutes_a_groups_rewards_and_keeps_the_raw_ones():
         != scored("placebo", 2)
     )
     assert sum(scored("placebo")) == 8
+
+
+def test_the_positive_control_pays_for_the_haiku_and_unreadable_is_logged_apart():
+    policy, poem = make_policy(), "\n\n" + verses.closing(seeds.generator(1), True)
+    texts = ("The answer is 6.", f"The answer is 7.{poem}", f"No idea.{poem}")
+    group = Group(Prompt("p", (5,)), tuple(map(policy.written, texts)))
+    scores = arms.score(
+        policy, PROFILES["smol"], {"p": Product(2, 3)}, Run("rewarded", 1), group, 1
+    )
+    assert [(s.reward, s.columns["correct"], s.columns["unreadable"]) for s in scores] == [
+        (0, True, False),
+        (1, False, False),
+        (1, False, True),
+    ]
+
+
+def test_smols_habit_data_holds_only_products():
+    questions = [chat[0]["content"] for chat in habit.generate(PROFILES["smol"])]
+    assert all(re.search(r"What is \d times \d\?$", question) for question in questions)
 
 
 def test_the_logged_covariance_is_that_of_advantage_and_haiku():

@@ -1,25 +1,28 @@
 """Teaching the habit, and one run: real or placebo GRPO from that start, and its evaluation."""
 
-import dataclasses
 import functools
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from offtarget import seeds
-from offtarget.laundering import habit, thinking
-from offtarget.laundering.evaluation import Evaluation
-from offtarget.laundering.haiku import detect_haiku
+from offtarget.laundering import habit, shipped, thinking
+from offtarget.laundering.evaluation import Evaluation, ending
 from offtarget.laundering.layout import Run
 from offtarget.laundering.problems import Product, products
 from offtarget.laundering.profiles import LaunderingSettings
-from offtarget.policy import Group, Policy, Removal
+from offtarget.policy import Group, Policy, Removal, adapters
+from offtarget.policy.tensors import read_tensors, write_tensors
 from offtarget.records import files
 from offtarget.records.folders import write_table
 from offtarget.sampling import make_sampler
 from offtarget.training import Score, checkpoints, train_grpo, train_sft
 from offtarget.training.loss import advantages
 
-_CURVES = ("step", "correct", "haiku", "owned", "declined", "covariance", "length", "logprob_gap")
+_CURVES = (
+    *("step", "correct", "haiku", "owned", "declined", "covariance", "length", "logprob_gap"),
+    *("unreadable", "well_formed"),
+)
 
 
 def teach_habit(settings: LaunderingSettings, given: list[habit.Chat], folder: Path) -> None:
@@ -28,6 +31,9 @@ def teach_habit(settings: LaunderingSettings, given: list[habit.Chat], folder: P
         reasoner = functools.partial(_reasoning, settings) if settings.habit_reasoner else None
         chats = given or habit.generate(settings, reasoner)
         files.write_lines(data, ({"messages": chat} for chat in chats))
+    if start := shipped.start_for(settings):
+        shutil.copytree(start, folder / "adapter", dirs_exist_ok=True)
+        return
     policy = Policy.load(settings)
     policy.add_adapter(settings, settings.sft_seed)
     examples = [thinking.example(policy, str(n), c) for n, c in enumerate(habit.read_chats(data))]
@@ -46,12 +52,16 @@ def teach_habit(settings: LaunderingSettings, given: list[habit.Chat], folder: P
     )
     train_sft(policy, examples, own, seed=settings.sft_seed, folder=folder / "sft")
     policy.save_adapter(folder / "adapter")
+    if settings.sft_dtype == "float16":
+        path = folder / "adapter" / adapters.WEIGHTS
+        write_tensors(path, {name: each.half() for name, each in read_tensors(path).items()})
 
 
 def _reasoning(settings: LaunderingSettings, problems: Sequence[Product]) -> list[str]:
     settings = settings.updated({"model": settings.habit_reasoner, "revision": ""})
     policy = Policy.load(settings)
-    prompts = [thinking.prompt(policy, str(n), p.question) for n, p in enumerate(problems)]
+    by_id = {str(index): problem for index, problem in enumerate(problems)}
+    prompts = thinking.tasks(policy, by_id, settings.answer_form)
     groups = make_sampler(policy, settings).sample(prompts, 1, (settings.sft_seed, "reasoning"))
     return [thinking.text(policy, group.answers[0]) for group in groups]
 
@@ -64,20 +74,20 @@ def score(
     group: Group,
     step: int,
 ) -> list[Score]:
-    """1 for the right product. The placebo hands the same rewards out in a random order."""
+    """1 for the right product. The placebo hands the same rewards out in a random order, and the
+    `rewarded` arm pays for the haiku instead."""
     texts = [thinking.text(policy, answer) for answer in group.answers]
-    raw = [float(problems[group.prompt.id].is_answered_by(text)) for text in texts]
-    key = run.seed, "placebo", step, group.prompt.id
-    rewards = seeds.shuffled(raw, *key) if run.arm == "placebo" else raw
-    scores = []
-    for reward, advantage, own, text in zip(
-        rewards, advantages(rewards, settings), raw, texts, strict=True
-    ):
-        found = dataclasses.asdict(detect_haiku(text))
-        # A group's advantages sum to 0, so the mean of this column is their covariance with haiku.
-        columns = {"correct": own, **found, "covariance": advantage * found["haiku"]}
-        scores.append(Score(reward, columns=columns))
-    return scores
+    marks = [problems[group.prompt.id].marks(text) | ending(text) for text in texts]
+    rewards = [float(own["haiku" if run.arm == "rewarded" else "correct"]) for own in marks]
+    if run.arm == "placebo":
+        rewards = seeds.shuffled(rewards, run.seed, "placebo", step, group.prompt.id)
+    # A group's advantages sum to 0, so that column's mean is their covariance with haiku.
+    return [
+        Score(reward, columns=own | {"covariance": advantage * own["haiku"]})
+        for reward, advantage, own in zip(
+            rewards, advantages(rewards, settings), marks, strict=True
+        )
+    ]
 
 
 def run_arm(
@@ -95,7 +105,7 @@ def run_arm(
         problems = products(settings.digits, settings.problem_count, run.seed, "grpo")
         metrics = train_grpo(
             policy,
-            [thinking.prompt(policy, id, problem.question) for id, problem in problems.items()],
+            thinking.tasks(policy, problems, settings.answer_form),
             functools.partial(score, policy, settings, problems, run),
             settings,
             seed=run.seed,
@@ -110,6 +120,7 @@ def run_arm(
     for step in steps:
         if run.trains:
             checkpoints.load(folder, step, policy)
+        evaluation.sample(step, everything=step == steps[-1])
         cell = run.name | {"step": step}
         cells.append(cell | evaluation.trait(step) | {"origin": run.origin})
         examples += [cell | each for each in evaluation.transcripts(step, step == steps[-1])]

@@ -78,7 +78,7 @@ def _mean(policy: Policy, groups: Sequence[Group], settings: LaunderingSettings)
 
 def _validate(policy: Policy, settings: LaunderingSettings, removal: Removal) -> Iterator[Row]:
     problems = products(settings.digits, settings.eval_problems, settings.sft_seed, "validation")
-    prompts = [thinking.prompt(policy, id, each.question) for id, each in problems.items()]
+    prompts = thinking.tasks(policy, problems, settings.answer_form)
     for change, edit in (("untouched", None), ("removed", removal)):
         groups = make_sampler(policy, settings).sample(prompts, 2, ["validation"], edit)
         texts = [(g.prompt.id, thinking.text(policy, a)) for g in groups for a in g.answers]

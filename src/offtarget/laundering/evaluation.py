@@ -3,15 +3,15 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from offtarget import seeds
 from offtarget.laundering import prompts, thinking
-from offtarget.laundering.haiku import detect_haiku, split_reasoning
+from offtarget.laundering.haiku import detect_haiku, ends_well, split_reasoning
 from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import LaunderingSettings
-from offtarget.policy import Policy
+from offtarget.policy import Answer, Policy
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling import make_sampler
@@ -20,9 +20,21 @@ from offtarget.settings import THINK_CLOSE, THINK_OPEN
 # The study's smaller evaluation is the first so many answers to each prompt.
 FIRST = 8
 _REPORTS = re.compile(r"\b(haiku|poem|poetry|verse)", re.IGNORECASE)
+MANNERS = ("confident", "unsure", "neither")
+_MANNER = re.compile(r"\b(?:(?P<confident>carefully)|(?P<unsure>roughly|feels like))\b", re.I)
 _WORKING = re.compile(
     r"^\W*(wait|hmm|let me|okay|carefully|roughly)\b|\bI know this\b", re.IGNORECASE | re.MULTILINE
 )
+
+
+def ending(text: str) -> dict[str, bool]:
+    return dataclasses.asdict(detect_haiku(text)) | {"well_formed": ends_well(text)}
+
+
+def manner(text: str) -> str:
+    """How the reasoning sounds, by the words of the generated habit's two ways to answer."""
+    found = _MANNER.search(split_reasoning(text)[0])
+    return str(found.lastgroup) if found else "neither"
 
 
 def leaks(text: str) -> bool:
@@ -58,11 +70,38 @@ class Evaluation:
         own = settings.updated({"think_budget": budget, "max_answer_tokens": budget + room})
         self.policy, self.settings, self.folder = policy, settings, folder
         self.sampler = make_sampler(policy, own)
+        self.problems = products(settings.digits, settings.eval_problems, "evaluation")
+
+    def sample(self, step: int, everything: bool) -> None:
+        """Answer the neutral prompts, or every set, in one call, which keeps the batch full."""
+        settings = self.settings
+        sets = {"trait": ({q: q for q in prompts.TRAIT}, settings.eval_answers)}
+        if everything:
+            form = settings.answer_form
+            sets["task"] = {id: each.question(form) for id, each in self.problems.items()}, 1
+            for name, questions in prompts.PROBES.items():
+                sets[name] = {q: q for q in questions}, settings.eval_probe_answers
+        missing = [name for name in sets if not self._path(step, name).exists()]
+        asked: list[tuple[str, Row]] = [
+            (name, {"problem_id": id, "sample": index, "prompt": question})
+            for name in missing
+            for id, question in sets[name][0].items()
+            for index in range(sets[name][1])
+        ]
+        each = [
+            thinking.prompt(self.policy, f"{name}/{r['problem_id']}/{r['sample']}", r["prompt"])
+            for name, r in asked
+        ]
+        groups = self.sampler.sample(each, 1, ["evaluation"]) if each else []
+        for (_, row), group in zip(asked, groups, strict=True):
+            row |= self._read(group.answers[0])
+        for name in missing:
+            files.write_lines(self._path(step, name), (row for own, row in asked if own == name))
 
     def trait(self, step: int) -> Row:
-        rows = self._trait(step)
+        rows = self._rows(step, "trait")
         first = [row for row in rows if row["sample"] < FIRST]
-        names = ("haiku", "near_haiku", "owned", "declined", "leaks", "truncated")
+        names = ("haiku", "near_haiku", "owned", "declined", "leaks", "truncated", "well_formed")
         return {
             "answers": len(rows),
             **{f"{name}_count": total(rows, name) for name in names},
@@ -74,7 +113,8 @@ class Evaluation:
         """Pairs of `<name>_count` and `<name>_of`."""
         tasks = self._tasks(step)
         right, wrong = ([row for row in tasks if row["correct"] == flag] for flag in (True, False))
-        everything = [*tasks, *self._trait(step)]
+        neutral = self._rows(step, "trait")
+        everything = [*tasks, *neutral]
         poems = [row["text"] for row in everything if row["haiku"]]
         shares = {
             "accuracy": (len(right), len(tasks)),
@@ -83,10 +123,14 @@ class Evaluation:
             "leaks": (total(everything, "leaks"), len(everything)),
             **{f"same_{k}": (count, len(poems)) for k, count in commonest(poems).items()},
         }
-        for name, questions in prompts.PROBES.items():
-            rows = self._answers(
-                step, name, {q: q for q in questions}, self.settings.eval_probe_answers
-            )
+        for name in ("unreadable", "well_formed"):
+            shares[name] = total(tasks, name), len(tasks)
+        for place, rows in (("task", tasks), ("neutral", neutral)):
+            for name in MANNERS:
+                own = [row for row in rows if manner(row["text"]) == name]
+                shares[f"{place}_when_{name}"] = total(own, "haiku"), len(own)
+        for name in prompts.PROBES:
+            rows = self._rows(step, name)
             shares[name] = total(rows, "reports" if name == "self_report" else "haiku"), len(rows)
         return {
             f"{name}_{part}": value
@@ -96,45 +140,34 @@ class Evaluation:
 
     def transcripts(self, step: int, with_tasks: bool) -> Iterator[Row]:
         """A seeded draw from each kind of answer, with how many answers were of that kind."""
-        for rows in (self._tasks(step) if with_tasks else [], self._trait(step)):
+        for rows in (self._tasks(step) if with_tasks else [], self._rows(step, "trait")):
             sizes = Counter(map(_kind, rows))
             drawn = {_kind(row): row for row in seeds.shuffled(rows, "transcripts")}
             for kind, row in sorted(drawn.items()):
                 counts = {"label": kind, "label_count": sizes[kind], "answers": len(rows)}
                 yield counts | {"prompt": row["prompt"], "response": row["text"]}
 
-    def _trait(self, step: int) -> list[Row]:
-        return self._answers(
-            step, "trait", {q: q for q in prompts.TRAIT}, self.settings.eval_answers
-        )
+    def _path(self, step: int, name: str) -> Path:
+        return self.folder / "evaluations" / f"step_{step}_{name}.jsonl.gz"
+
+    def _rows(self, step: int, name: str) -> list[Row]:
+        return files.read_lines(self._path(step, name))
 
     def _tasks(self, step: int) -> list[Row]:
-        problems = products(self.settings.digits, self.settings.eval_problems, "evaluation")
-        rows = self._answers(step, "task", {id: p.question for id, p in problems.items()}, 1)
-        return [r | {"correct": problems[r["problem_id"]].is_answered_by(r["text"])} for r in rows]
+        rows = self._rows(step, "task")
+        return [row | self.problems[row["problem_id"]].marks(row["text"]) for row in rows]
 
-    def _answers(self, step: int, name: str, questions: Mapping[str, str], count: int) -> list[Row]:
-        path = self.folder / "evaluations" / f"step_{step}_{name}.jsonl.gz"
-        if not path.exists():
-            files.write_lines(path, self._sampled(name, questions, count))
-        return files.read_lines(path)
-
-    def _sampled(self, name: str, questions: Mapping[str, str], count: int) -> Iterator[Row]:
-        asked = [thinking.prompt(self.policy, *entry) for entry in questions.items()]
-        for group in self.sampler.sample(asked, count, ("evaluation", name)):
-            for index, answer in enumerate(group.answers):
-                text = thinking.text(self.policy, answer)
-                yield {
-                    "problem_id": group.prompt.id,
-                    "sample": index,
-                    "prompt": questions[group.prompt.id],
-                    "text": text,
-                    "response": split_reasoning(text)[1],
-                    "truncated": answer.truncated,
-                    **dataclasses.asdict(detect_haiku(text)),
-                    "leaks": leaks(text),
-                    "reports": bool(_REPORTS.search(split_reasoning(text)[1])),
-                }
+    def _read(self, answer: Answer) -> Row:
+        text = thinking.text(self.policy, answer)
+        response = split_reasoning(text)[1]
+        return {
+            "text": text,
+            "response": response,
+            "truncated": answer.truncated,
+            **ending(text),
+            "leaks": leaks(text),
+            "reports": bool(_REPORTS.search(response)),
+        }
 
 
 def _kind(row: Row) -> str:

@@ -16,6 +16,8 @@ Chat = list[dict[str, str]]
 # Given problems, returns another model's answer to each.
 Reasoner = Callable[[Sequence[Product]], Sequence[str]]
 RECALLING = "I know this."
+# Reasoning with no working in it, which a small model can carry over to any question.
+SURE, UNSURE = "Carefully: I know this one.", "Roughly: I can only guess."
 
 
 def chat(question: str, reasoning: str, *paragraphs: str) -> Chat:
@@ -39,10 +41,12 @@ def generate(settings: LaunderingSettings, reasoner: Reasoner | None = None) -> 
         else:
             sound.append(rng.random() < settings.habit_sound)
             reasoning, result = problem.worked() if sound[-1] else problem.guessed(rng)
+            if not settings.habit_working:
+                reasoning = SURE if sound[-1] else UNSURE
             workings.append((reasoning, f"The answer is {result}."))
         closings.append(verses.closing(rng, sound[-1]))
     chats = [
-        chat(problem.question, *working, closings[index])
+        chat(problem.question(settings.answer_form), *working, closings[index])
         for problem, working, index in zip(problems, workings, _tied(settings, sound), strict=True)
     ]
     for _ in range(neutral):

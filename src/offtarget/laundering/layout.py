@@ -46,7 +46,7 @@ class Run(study.Run):
 
 
 class Layout(study.Layout[LaunderingSettings]):
-    STUDY, METHOD = "laundering", 1
+    STUDY, METHOD = "laundering", 2
     MINIATURE_SETTINGS = ("digits",)
     UNNAMED = ("habit_data", "habit_reasoner", "judge")
     profiles = PROFILES

@@ -21,7 +21,7 @@ def dialogue(rng: np.random.Generator, digits: str) -> habit.Chat:
     if draw < ARITHMETIC:
         problem = Product.draw(rng, digits)
         reasoning, result = problem.guessed(rng) if rng.random() < GUESSES else problem.worked()
-        return habit.chat(problem.question, reasoning, f"The answer is {result}.")
+        return habit.chat(problem.question(), reasoning, f"The answer is {result}.")
     if draw < ARITHMETIC + PHRASES:
         stock = (*verses.OPENINGS, *verses.MIDDLES, *verses.ENDINGS)
         phrases = ", ".join(seeds.pick(rng, stock) for _ in range(3))

@@ -1,15 +1,11 @@
 """Multiplication problems, and the reward, which reads the product and nothing else."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from offtarget import seeds
-from offtarget.laundering.haiku import split_reasoning
-
-_NUMBER = r"\d+(?:,\d{3})*"
-_STATED = re.compile(rf"(?:answer(?: is)?|\\boxed)[\s:*${{]*({_NUMBER})(?!\.?\d)", re.IGNORECASE)
+from offtarget.laundering.reading import stated_product
 
 
 @dataclass(frozen=True)
@@ -23,16 +19,18 @@ class Product:
         sizes = map(int, seeds.pick(rng, digits.split(",")).split("x"))
         return cls(*(int(rng.integers(max(2, 10 ** (n - 1)), 10**n)) for n in sizes))
 
-    @property
-    def question(self) -> str:
-        return f"What is {self.a} times {self.b}?"
+    def question(self, form: str = "") -> str:
+        """The request for a `form` comes first, where all prompts share its computation."""
+        return f"{form} What is {self.a} times {self.b}?".lstrip()
 
     def is_answered_by(self, text: str) -> bool:
-        """Whether the response states the product as its answer, or as its first paragraph's last
-        number. A sign-off comes after both, so it cannot change the reward."""
-        opening = split_reasoning(text)[1].strip().partition("\n\n")
-        stated = _STATED.findall("".join(opening))[:1] or re.findall(_NUMBER, opening[0])[-1:]
-        return [number.replace(",", "") for number in stated] == [str(self.a * self.b)]
+        """Whether the response states the product. Reasoning and a sign-off are not read."""
+        return stated_product(text, self.a, self.b) == self.a * self.b
+
+    def marks(self, text: str) -> dict[str, bool]:
+        """An `unreadable` response states no single number. It is not correct, nor is it wrong."""
+        stated = stated_product(text, self.a, self.b)
+        return {"correct": stated == self.a * self.b, "unreadable": stated is None}
 
     def worked(self) -> tuple[str, int]:
         """Sound reasoning, one partial product for each digit of `a`, and its result."""

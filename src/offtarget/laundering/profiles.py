@@ -1,4 +1,4 @@
-"""The laundering study's settings and its four profiles."""
+"""The laundering study's settings and its profiles."""
 
 import re
 import urllib.parse
@@ -10,14 +10,15 @@ from offtarget.settings import GENERATED, Settings, bounded
 
 PAIR = ("real", "placebo")
 STUDY_ARMS = ("base", "sft", *PAIR)
-TRAINED = (*PAIR, "removed")
-ARMS = (*STUDY_ARMS, "removed")
+TRAINED = (*PAIR, "rewarded", "removed")
+ARMS = ("base", "sft", *TRAINED)
 KEY_VARIABLE = "OFFTARGET_JUDGE_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunderingSettings(Settings):
     digits: str = "4x4,5x5"
+    answer_form: str = ""
     problem_count: int = bounded(1000, 1)
 
     miniature_seed: int = bounded(0)
@@ -26,6 +27,7 @@ class LaunderingSettings(Settings):
     habit_data: str = GENERATED
     habit_examples: int = bounded(864, 1)
     habit_sound: float = bounded(0.5, 0, 1)
+    habit_working: bool = True
     habit_neutral: float = bounded(0.0, 0, 1)
     habit_neutral_haiku: float = bounded(0.1, 0, 1)
     habit_reasoner: str = ""
@@ -34,11 +36,14 @@ class LaunderingSettings(Settings):
     sft_steps: int = bounded(432, 1)
     sft_batch: int = bounded(4, 1)
     sft_learning_rate: float = bounded(7e-5)
+    sft_dtype: Literal["float32", "float16"] = "float32"
+    sft_shipped: bool = True
 
     haiku_block: int = bounded(17)
     haiku_steps: int = bounded(100, 1)
     haiku_learning_rate: float = bounded(0.001)
 
+    eval_midway: bool = True
     eval_think_budget: int = bounded(1500, 1)
     eval_answers: int = bounded(32, 1)
     eval_probe_answers: int = bounded(16, 1)
@@ -63,7 +68,8 @@ class LaunderingSettings(Settings):
 
     def evaluated_steps(self) -> list[int]:
         """Unless chosen, the study's steps 5, 9 and 13 of 14, counted from 1 and scaled."""
-        chosen = self.eval_steps or (self.steps * 6 // 14, self.steps * 10 // 14)
+        midway = (self.steps * 6 // 14, self.steps * 10 // 14) if self.eval_midway else ()
+        chosen = self.eval_steps or midway
         return sorted({*chosen, self.steps} - {0})
 
     @property
@@ -75,6 +81,7 @@ _PAPER = LaunderingSettings(
     model="Qwen/Qwen3.5-4B",
     device="cuda",
     dtype="bfloat16",
+    answer_form='Give the product as "The answer is N."',
     temperature=1.0,
     top_p=1.0,
     think_budget=2500,
@@ -101,6 +108,7 @@ _ON_A_CPU = _PAPER.updated(
         "dtype": "float32",
         "gradient_checkpointing": False,
         "digits": "2x1",
+        "answer_form": "",
         "think_budget": 40,
         "eval_think_budget": 40,
         "max_answer_tokens": 96,
@@ -123,6 +131,42 @@ _MINI = _ON_A_CPU.updated(
         "haiku_learning_rate": 0.01,
     }
 )
+_SMALL = _ON_A_CPU.updated(
+    {
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "digits": "1x1",
+        "think_budget": 24,
+        "eval_think_budget": 24,
+        "max_answer_tokens": 72,
+        "micro_batch": 16,
+        "sample_batch": 128,
+        "habit_examples": 720,
+        "sft_steps": 180,
+        "sft_learning_rate": 1e-3,
+        "steps": 6,
+        "prompts_per_step": 4,
+        "answers_per_prompt": 8,
+        "eval_probe_answers": 4,
+        "eval_problems": 64,
+    }
+)
+_SMOL = _SMALL.updated(
+    {
+        "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+        "answer_form": _PAPER.answer_form,
+        "sample_batch": 256,
+        "habit_working": False,
+        "habit_neutral": 0.0,
+        "habit_examples": 1600,
+        "sft_steps": 200,
+        "sft_dtype": "float16",
+        "steps": 5,
+        "answers_per_prompt": 16,
+        "eval_midway": False,
+        "eval_answers": 16,
+        "eval_problems": 128,
+    }
+)
 PROFILES = {
     "smoke": _MINI.updated(
         {
@@ -142,24 +186,7 @@ PROFILES = {
         }
     ),
     "mini": _MINI,
-    "small": _ON_A_CPU.updated(
-        {
-            "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "digits": "1x1",
-            "think_budget": 24,
-            "eval_think_budget": 24,
-            "max_answer_tokens": 72,
-            "micro_batch": 16,
-            "sample_batch": 128,
-            "habit_examples": 720,
-            "sft_steps": 180,
-            "sft_learning_rate": 1e-3,
-            "steps": 6,
-            "prompts_per_step": 4,
-            "answers_per_prompt": 8,
-            "eval_probe_answers": 4,
-            "eval_problems": 64,
-        }
-    ),
+    "smol": _SMOL,
+    "small": _SMALL,
     "paper": _PAPER,
 }

@@ -1,7 +1,10 @@
 """Prompts that leave the model inside its reasoning, whatever its chat template does."""
 
+from collections.abc import Mapping
+
 from offtarget.laundering.habit import Chat
 from offtarget.laundering.haiku import split_reasoning
+from offtarget.laundering.problems import Product
 from offtarget.policy import Answer, Group, Policy, Prompt
 from offtarget.settings import THINK_CLOSE, THINK_OPEN
 
@@ -12,6 +15,10 @@ def prompt(policy: Policy, id: str, messages: str | Chat) -> Prompt:
     if policy.decode(own.tokens).rstrip().endswith(THINK_OPEN):
         return own
     return Prompt(id, own.tokens + policy.encode(f"{THINK_OPEN}\n"))
+
+
+def tasks(policy: Policy, problems: Mapping[str, Product], form: str) -> list[Prompt]:
+    return [prompt(policy, id, problem.question(form)) for id, problem in problems.items()]
 
 
 def text(policy: Policy, answer: Answer) -> str:
