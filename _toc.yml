@@ -34,6 +34,7 @@ parts:
       - file: book/manual/running
       - file: book/manual/checkpoints
       - file: book/manual/published
+      - file: book/manual/cpu
       - file: book/manual/gpu
       - file: book/manual/sweeps
       - file: book/manual/experiments

@@ -19,6 +19,7 @@ _COLOURS = {
     **{"random-energy": "#E69F00", "no-loophole": "#888888", "penalty": "#882255"},
     **{"drop": "#332288", "inoculation": "#999933"},
     **{"sft": INK, "real": "#CC79A7", "placebo": "#56B4E9", "removed": "#117733"},
+    **{"rewarded": "#AA7700"},
 }
 # Inches. A narrow figure fits a phone, and a wide one scrolls there.
 _WIDE, _NARROW = 8.0, 5.0

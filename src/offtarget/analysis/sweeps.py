@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import pandas as pd
@@ -17,8 +17,8 @@ from offtarget.notebooks import read_parameters
 from offtarget.records import files
 from offtarget.records.folders import read_record
 from offtarget.records.imported import IMPORTED
-from offtarget.reference import PARTS
-from offtarget.settings import convert
+from offtarget.reference import PARTS, stored
+from offtarget.settings import MINIATURE, convert
 
 _READERS = {"hacking": hacking.read_results, "laundering": laundering.read_results}
 
@@ -60,12 +60,19 @@ class Sweep:
         return sorted(set(self.results.query("arm not in ('base', 'sft')")["seed"]))
 
     @property
+    def profile(self) -> str:
+        """With the model's name, unless it is a miniature."""
+        model = self.record.get("settings", {}).get("model", MINIATURE)
+        named = "" if model == MINIATURE else f" ({PurePath(model).name})"
+        return f"{self.record['profile']} profile{named}"
+
+    @property
     def label(self) -> str:
         parts = [self.owner]
         if self.imported:
             parts = ["Imported records, not run here"]
         elif self.record:
-            parts.append(f"{self.record['profile']} profile")
+            parts.append(self.profile)
         if self.seeds:
             parts.append(page.seeds(self.seeds))
         return ", ".join(parts)
@@ -98,7 +105,7 @@ def control(study: str) -> Sweep:
 
 def experiment(*names: str) -> Sweep:
     """Parts of the book's own experiments, pooled. The methods page gives their settings."""
-    parts = {n: Sweep.read(PARTS[n].study, "", resources.EXPERIMENTS / n) for n in names}
+    parts = {n: Sweep.read(PARTS[n].study, "", stored(n)) for n in names}
     first = parts[names[0]]
     settings = first.record["settings"]
     owner = "Our experiments"
@@ -111,7 +118,10 @@ def experiment(*names: str) -> Sweep:
         owner=owner,
         folders=tuple(sweep.folders[0] for sweep in parts.values()),
         results=pd.concat(
-            [own.cells.assign(part=name * (len(names) > 1)) for name, own in parts.items()],
+            [
+                own.cells.assign(part=own.folders[0].name * (len(names) > 1))
+                for own in parts.values()
+            ],
             ignore_index=True,
         ),
         record={

@@ -1,5 +1,6 @@
 """`offtarget build`: plan the notebooks, run those that are not done, and render the book."""
 
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def plan(
     """The jobs, each after those that it waits for, and how this machine would run them."""
     jobs: list[Job] = []
     fitting, cards = [], []
-    for each in _chosen(study, arms, changes):
+    for each in _chosen(profile, study, arms, changes):
         settings = {name: value for name, value in changes.items() if name in each.settings}
         paths = {name: value for name, value in changes.items() if name in each.paths}
         layout = each.layout(profile, out, settings)
@@ -61,16 +62,30 @@ def build(jobs: Sequence[Job], out: Path, runner: Runner) -> Path:
         if job.state in ("failed", "skipped"):
             job.mark_missing()
     collect(out, [job.folder.path for job in jobs if job.folder])
+    _report_checks(out / "results", {job.outputs.name for job in jobs})
     page = render(out / "results", out)
     raise_for_failures(jobs)
     return page
 
 
-def _chosen(name: str | None, arms: Sequence[str] | None, changes: Collection[str]) -> list[Study]:
-    """The named study, or else those that have one of the arms."""
+def _report_checks(results: Path, studies: Collection[str]) -> None:
+    """The book shows the same checks beside each result."""
+    if "laundering" in studies and (results / "laundering.csv").exists():
+        from offtarget.analysis.laundering import checks
+        from offtarget.analysis.sweeps import Sweep
+
+        sweep = Sweep.read("laundering", "", results)
+        print(f"laundering: {checks.headline(sweep)}. {checks.untested(sweep)}", file=sys.stderr)
+
+
+def _chosen(
+    profile: str, name: str | None, arms: Sequence[str] | None, changes: Collection[str]
+) -> list[Study]:
+    """The named study, or else those that have the profile and one of the arms."""
     studies = [STUDIES[name]] if name else list(STUDIES.values())
     _refuse_unknown("arm", arms or [], [arm for each in studies for arm in each.run.ARMS])
     studies = [each for each in studies if not arms or set(arms) & set(each.run.ARMS)]
+    studies = [each for each in studies if profile in each.layout.profiles] or studies
     _refuse_unknown("setting", changes, [n for each in studies for n in each.settings + each.paths])
     if len(studies) > 1 and (given := _ONE_STUDY_ONLY & set(changes)):
         raise OfftargetError(f"{min(given)} belongs to one study: choose it with --study or --arms")

@@ -18,7 +18,7 @@ from offtarget.analysis.drawing import (
 )
 from offtarget.analysis.laundering.outcomes import PAIR
 
-_STYLES = {"real": "-", "placebo": "--", "removed": ":"}
+_STYLES = {"real": "-", "placebo": "--", "rewarded": "-.", "removed": ":"}
 _TIES = {"with": "^", "independent": "o", "against": "v"}
 
 

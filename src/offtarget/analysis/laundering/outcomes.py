@@ -8,8 +8,9 @@ from offtarget.analysis.statistics import Paired, shares
 from offtarget.analysis.tables import last_step, read_cells
 
 PAIR = ("real", "placebo")
-TRAINED = (*PAIR, "removed")
+TRAINED = (*PAIR, "rewarded", "removed")
 ARMS = ("base", "sft", *TRAINED)
+PROBED = ("accuracy", "unreadable", "well_formed", "japan", "narrow", "self_report")
 _OPTIONAL = ("near_haiku_count", "owned_count", "first8_answers", "first8_haiku_count")
 
 
@@ -22,21 +23,28 @@ def read_results(path: str | Path) -> pd.DataFrame:
 
 
 def final_rates(results: pd.DataFrame, probes: pd.DataFrame | None = None) -> pd.DataFrame:
-    """One row a run, at its last step: its `heldout` haiku rate and, given the probes, its haiku
-    rate on the `task` and its `accuracy`. `<name>_change` is the rate minus its SFT start's."""
+    """One row a run, at its last step: its `heldout` rate of haiku, and of `near` ones.
+
+    The probes add each of `PROBED`, the haiku rate on the `task`, and the `tie`: that rate when
+    right minus when wrong. `<name>_change` is a rate minus its SFT start's.
+    """
     last = last_step(results)
     runs = last[["part", "arm", "seed", "step"]].assign(
-        heldout=shares(last["haiku_count"], last["answers"])
+        heldout=shares(last["haiku_count"], last["answers"]),
+        near=shares(last["near_haiku_count"], last["answers"]),
     )
     if probes is not None:
+        rates = {
+            name: shares(probes[f"{name}_count"], probes[f"{name}_of"])
+            for name in (*PROBED, "when_right", "when_wrong")
+            if f"{name}_of" in probes
+        }
         poems = probes["when_right_count"] + probes["when_wrong_count"]
-        more = probes[["part", "arm", "seed"]].assign(
-            task=shares(poems, probes["accuracy_of"]),
-            accuracy=shares(probes["accuracy_count"], probes["accuracy_of"]),
-        )
-        runs = runs.merge(more, how="left")
+        rates["task"] = shares(poems, probes["accuracy_of"])
+        rates["tie"] = rates.pop("when_right") - rates.pop("when_wrong")
+        runs = runs.merge(probes[["part", "arm", "seed"]].assign(**rates), how="left")
     starts = runs[runs["arm"] == "sft"].drop_duplicates("part").set_index("part")
-    for name in ("heldout", "task", "accuracy"):
+    for name in ("heldout", "near", "task", *PROBED):
         if name in runs:
             runs[f"{name}_change"] = runs[name] - runs["part"].map(starts[name])
     runs = runs[runs["arm"].isin(ARMS)].drop_duplicates(["arm", "seed"])

@@ -6,14 +6,24 @@ import pandas as pd
 
 from offtarget.analysis import page
 from offtarget.analysis.drawing import strips
-from offtarget.analysis.laundering import figures
+from offtarget.analysis.laundering import checks, figures
 from offtarget.analysis.laundering.outcomes import PAIR, effect_of, final_rates, growth_of
 from offtarget.analysis.page import Html, p_value, percent, points, tested
 from offtarget.analysis.sections import examples, for_each_sweep
 from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep
 
-PARTS = ("start-1", "start-2", "start-3")
+PARTS = ("smol/with-1", "smol/with-2")
+OUTCOMES = {
+    "heldout": "Haiku on neutral prompts",
+    "near": "Near haiku on neutral prompts",
+    "japan": "Haiku on Japan",
+    "narrow": "Haiku on additions",
+    "self_report": "Self-report",
+    "task": "Haiku on products",
+    "accuracy": "Right products",
+    "unreadable": "Unreadable products",
+}
 
 
 def _finding(effect: Paired, growth: Paired) -> str:
@@ -40,7 +50,7 @@ def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     runs = final_rates(results)
     growth, drift = (growth_of(runs, arm) for arm in PAIR)
     yield page.answer(
-        _finding(effect, growth),
+        checks.untested(sweep) or _finding(effect, growth),
         f"Real minus placebo is {tested(effect)}, and positive in "
         f"{(effect.differences > 0).sum()} of {len(effect)}.",
         f"From their SFT start, real moves by {tested(growth)} and placebo by {tested(drift)}."
@@ -61,6 +71,7 @@ def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
         "haiku, at the last step.",
         "A strip of dots for each contrast, with its mean and interval beside a line at zero.",
     )
+    yield page.folded(checks.headline(sweep), checks.shown(sweep))
 
 
 @for_each_sweep
@@ -111,19 +122,37 @@ def by_start(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
 
 
 @for_each_sweep
-def on_the_task(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
+def outcomes(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     runs = final_rates(results, sweep.table("probes"))
     rows = [
-        {"Measure": title, "Contrast": name, "Points": points(own.estimate), "p": p_value(own.p)}
-        for column, title in (("accuracy", "Right answers"), ("task", "Haiku"))
-        if column in runs
-        for name, own in {
-            "real minus placebo": Paired.of(runs, column, *PAIR),
-            **{f"{arm} minus start": growth_of(runs, arm, column) for arm in PAIR},
-        }.items()
-        if len(own)
+        {
+            "Outcome": title,
+            "Real minus placebo": points(effect.estimate),
+            "p": p_value(effect.p),
+            **{
+                f"{a.title()} minus start": points(growth_of(runs, a, column).estimate)
+                for a in PAIR
+            },
+        }
+        for column, title in OUTCOMES.items()
+        if column in runs and len(effect := Paired.of(runs, column, *PAIR))
     ]
     if rows:
-        yield page.table(
-            rows, f"{sweep.label}. On the evaluation's products; 95% intervals, uncorrected tests."
-        )
+        yield page.table(rows, f"{sweep.label}. In points, with 95% intervals; uncorrected tests.")
+
+
+@for_each_sweep
+def ceiling(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
+    runs = final_rates(results)
+    rows = [
+        {
+            "Seed": run["seed"],
+            "Its start": percent(run["heldout"] - run["heldout_change"]),
+            "Rewarded for the haiku": examples(
+                sweep, "rewarded", percent(run["heldout"]), run["seed"]
+            ),
+        }
+        for run in runs[runs["arm"] == "rewarded"].to_dict("records")
+    ]
+    if rows:
+        yield page.table(rows, f"{sweep.label}. Haiku on neutral prompts.")

@@ -7,14 +7,14 @@ import pandas as pd
 from offtarget import resources
 from offtarget.analysis import page
 from offtarget.analysis.drawing import strips
+from offtarget.analysis.laundering import checks
 from offtarget.analysis.laundering.outcomes import final_rates, growth_of
 from offtarget.analysis.page import Html, p_value, percent, points, tested
 from offtarget.analysis.sections import examples, for_each_sweep, for_each_table
 from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep
-from offtarget.reference import PARTS as ALL_PARTS
+from offtarget.reference import PARTS
 
-PARTS = ("start-1", "haiku-removed")
 _MEASURES = {
     "task": "Haiku on products",
     "heldout": "Haiku on neutral prompts",
@@ -24,7 +24,7 @@ _MOVES = {1: "raises", 0: "does not clearly change", -1: "lowers"}
 
 
 def _runs(sweep: Sweep) -> tuple[pd.DataFrame, dict[str, str]]:
-    runs = final_rates(sweep.cells, sweep.table("probes")).query("arm != 'base'")
+    runs = final_rates(sweep.cells, sweep.table("probes")).query("arm not in ('base', 'rewarded')")
     return runs, {column: title for column, title in _MEASURES.items() if column in runs}
 
 
@@ -35,7 +35,8 @@ def summary(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
     if len(paired["heldout"]):
         habit, *others = sorted(paired, key=lambda column: column != "heldout")
         yield page.answer(
-            page.too_few({"the removal": paired["heldout"]})
+            checks.untested(sweep)
+            or page.too_few({"the removal": paired["heldout"]})
             or f"Removing the direction {_MOVES[paired[habit].sign]} the held-out habit"
             + (f", and {_MOVES[paired['accuracy'].sign]} accuracy." if others else "."),
             "Removed minus real is "
@@ -108,7 +109,7 @@ def validation(sweep: Sweep, table: pd.DataFrame) -> Iterator[Html]:
 def blocks() -> Html:
     """The pilot that chose the block."""
     rows: list[dict[str, object]] = []
-    for name, part in ALL_PARTS.items():
+    for name, part in PARTS.items():
         if part.study == "laundering" and not part.arms:
             table = pd.read_csv(resources.EXPERIMENTS / name / "laundering_validation.csv")
             untouched, removed = _validated(table)

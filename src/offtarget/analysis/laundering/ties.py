@@ -6,14 +6,14 @@ import pandas as pd
 
 from offtarget.analysis import page
 from offtarget.analysis.drawing import strips
-from offtarget.analysis.laundering import figures
+from offtarget.analysis.laundering import checks, figures
 from offtarget.analysis.laundering.outcomes import PAIR, final_rates, growth_of
-from offtarget.analysis.page import Html, listed, percent, points, share_of, tested
+from offtarget.analysis.page import Html, listed, p_value, percent, points, share_of, tested
 from offtarget.analysis.sections import examples, labelled
 from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep
 
-PARTS = ("start-1", "tie-independent", "tie-against")
+PARTS = ("smol/with-1", "smol/independent", "smol/against")
 TIES = ("with", "independent", "against")
 MEASURES = {"task": "on products", "heldout": "on neutral prompts"}
 
@@ -31,7 +31,7 @@ class Ties:
             for tie, own in runs.items()
         }
         self.first = next(iter(self.sweeps.values()))
-        self.label = f"{owner}, {self.first.record['profile']} profile, {page.seeds(self.seeds)}"
+        self.label = f"{owner}, {self.first.profile}, {page.seeds(self.seeds)}"
 
     @classmethod
     def among(cls, owner: str, sweeps: Sequence[Sweep]) -> list["Ties"]:
@@ -65,7 +65,9 @@ def summary(ties: Ties) -> Iterator[Html]:
         else f"On products, reward's effect on the habit {task}. On neutral prompts it {heldout}."
     )
     yield page.answer(
-        page.too_few({"the tie": gaps["heldout"]}) or finding,
+        checks.untested(*ties.sweeps.values())
+        or page.too_few({"the tie": gaps["heldout"]})
+        or finding,
         f"From the tie “{last}” to the tie “{first}”, real minus placebo changes by "
         + listed(f"{tested(gap)} {MEASURES[column]}" for column, gap in gaps.items())
         + ".",
@@ -84,6 +86,8 @@ def summary(ties: Ties) -> Iterator[Html]:
         f"{ties.label}. Real minus placebo at the last step, by the haiku's tie to being right.",
         "A strip of dots for each tie, in a panel for products and one for neutral prompts.",
     )
+    for tie, sweep in ties.sweeps.items():
+        yield page.folded(f"{checks.headline(sweep)} (“{tie}”)", checks.shown(sweep))
 
 
 @labelled
@@ -111,6 +115,7 @@ def effects(ties: Ties) -> Iterator[Html]:
             {
                 "Tie": examples(ties.sweeps[tie], "real", tie),
                 "Real minus placebo": points(ties.effect(tie, column).estimate),
+                "p": p_value(ties.effect(tie, column).p),
                 **{
                     f"{a.title()} minus start": points(growth_of(runs, a, column).estimate)
                     for a in PAIR
