@@ -122,7 +122,7 @@ _MINI = _ON_A_CPU.updated(
         "model": "miniature",
         "sample_batch": 256,
         "micro_batch": 32,
-        "learning_rate": 1e-3,
+        "learning_rate": 4e-4,
         "habit_examples": 2400,
         "sft_steps": 450,
         "sft_batch": 16,
