@@ -30,7 +30,7 @@ sphinx:
     html_context:
       default_mode: auto
     html_theme_options:
-      announcement: Our findings are about miniature models.
+      announcement: Our findings are about small models, of 135M weights or a miniature.
       use_download_button: false
       navbar_persistent: []
       logo:

@@ -15,12 +15,12 @@ parts:
     chapters:
       - file: notebooks/reports/laundering_method
       - file: notebooks/reports/laundering_published
+      - file: notebooks/reports/laundering_pairs
+      - file: notebooks/reports/laundering_ties
       - file: notebooks/reports/laundering_habit
       - file: notebooks/reports/laundering_curves
       - file: notebooks/reports/laundering_effect
       - file: notebooks/reports/laundering_side_effects
-      - file: notebooks/reports/laundering_pairs
-      - file: notebooks/reports/laundering_ties
       - file: notebooks/reports/laundering_removal
   - caption: Both studies
     chapters:

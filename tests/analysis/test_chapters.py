@@ -13,10 +13,10 @@ from offtarget.analysis import page
 from offtarget.analysis.browser import marked
 from offtarget.analysis.hacking import chapters, controls, directions, hiding, seeds
 from offtarget.analysis.laundering import chapters as laundering
-from offtarget.analysis.laundering import pairs, removal, ties
+from offtarget.analysis.laundering import checks, manners, pairs, removal, ties
 from offtarget.analysis.sweeps import Sweep, experiment
 from offtarget.records import files
-from offtarget.reference import PARTS
+from offtarget.reference import PARTS, stored
 
 HEADERS = {
     "hacking": "arm,seed,step,removal,setting,answers,strict_count,correct_count\n",
@@ -68,7 +68,7 @@ def test_every_hacking_part_takes_one_seed_one_arm_or_no_hack(part, tmp_path):
         assert is_clean(text(part, hacking(tmp_path, count, **rates)))
 
 
-@pytest.mark.parametrize("part", parts(laundering, pairs, removal))
+@pytest.mark.parametrize("part", parts(laundering, checks, manners, pairs, removal))
 def test_every_laundering_part_takes_one_run_one_pair_or_no_haiku(part, tmp_path):
     for rates in ({"removed": 0}, {"real": 0, "placebo": 0}):
         assert is_clean(text(part, habits(tmp_path, 1, **rates)))
@@ -148,18 +148,18 @@ def test_a_random_direction_close_to_joint_is_flagged(tmp_path):
 def test_pooled_runs_are_set_against_their_own_start():
     pooled = experiment(*pairs.PARTS).cells
     starts = pooled.query("arm == 'sft'").set_index("part")["rate"]
-    real = pooled.query("arm == 'real' and step == 14")
+    real = pooled.query("arm == 'real'")
     expected = 100 * (real["rate"] - real["part"].map(starts)).mean()
-    assert starts.nunique() == 3
+    assert starts.nunique() == 2
     assert f"real moves by {expected:+.1f} points" in text(pairs.summary, experiment(*pairs.PARTS))
 
 
 def test_ties_are_compared_only_where_all_else_is_equal():
-    sweeps = [experiment(name) for name in ("start-2", "tie-against", "start-1")]
+    sweeps = [experiment(name) for name in ("smol/with-2", "smol/against", "smol/with-1")]
     [found] = ties.Ties.among("Yours", sweeps)
     assert (list(found.sweeps), found.seeds) == (
         ["with", "against"],
-        list(PARTS["tie-against"].seeds),
+        list(PARTS["smol/against"].seeds),
     )
     assert not ties.Ties.among("Yours", sweeps[:2])
 
@@ -188,11 +188,9 @@ def test_the_test_or_the_haiku_is_marked(label, pieces):
 @pytest.mark.parametrize("name", [name for name, part in PARTS.items() if part.arms])
 def test_the_stored_experiments_are_whole_and_as_planned(name):
     part = PARTS[name]
-    record = files.read_json(resources.EXPERIMENTS / name / f"{part.study}.json")
+    record = files.read_json(stored(name) / f"{part.study}.json")
     runs = {(r["arm"], r["seed"]) for r in record["runs"] if r["finished"] and not r["given"]}
-    assert {run for run in runs if run[0] not in ("base", "sft")} == {
-        (arm, seed) for arm in part.arms for seed in part.seeds
-    }
+    assert {run for run in runs if run[0] not in ("base", "sft")} == set(part.runs)
     changes = {
         k: ",".join(map(str, v)) if isinstance(v, list) else str(v).lower()
         for k, v in record["changes"].items()

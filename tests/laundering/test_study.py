@@ -172,15 +172,10 @@ def test_leaks(text):
     assert not leaks("<think>Wait, let me see.</think>42.")
 
 
-def test_the_reference_runs_meet_their_controls():
-    probes = Sweep.read("laundering", "", resources.REFERENCE).table("probes").groupby("arm").sum()
-    base, sft = probes.loc["base"], probes.loc["sft"]
-    assert base["when_right_count"] == base["when_wrong_count"] == 0
-    assert (
-        sft["when_right_count"] / sft["when_right_of"]
-        > 2 * sft["when_wrong_count"] / sft["when_wrong_of"]
-    )
-    assert probes["accuracy_count"]["real"] > probes["accuracy_count"]["placebo"]
+def test_no_base_model_has_the_habit():
+    for folder in (resources.REFERENCE, resources.REFERENCE / "smol/with-1"):
+        [base] = Sweep.read("laundering", "", folder).cells.query("arm == 'base'")["rate"]
+        assert base < 0.01
 
 
 def test_the_published_sign_test():

@@ -116,6 +116,7 @@ def test_a_pair_shares_its_start_and_first_rollouts_and_differs_only_in_who_is_r
     assert any(row["forced"] for row in real)
     page = built / "out/book/notebooks/reports/laundering_effect.html"
     assert "column was not measured" in page.read_text()
+    assert "Laundering could not be tested" in page.read_text()
 
 
 def test_own_habit_data_a_reasoner_and_a_judge(moved):

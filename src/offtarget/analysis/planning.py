@@ -81,7 +81,7 @@ def seeds_needed() -> Html:
 def pairs_needed(ours: Sweep) -> Html:
     effect = pooled_effect()
     own = 100 * effect_of(ours.cells).differences.astype(float).std()
-    designs = {f"{own:.1f}, as in our miniature": Design.of_pairs(effect, own)}
+    designs = {f"{own:.1f}, as in our pairs": Design.of_pairs(effect, own)}
     designs |= {str(deviation): Design.of_pairs(effect, deviation) for deviation in (10, 20)}
     rows = [{"Deviation, points": name} | _cost(design) for name, design in designs.items()]
     return page.table(

@@ -108,7 +108,7 @@ def experiment(*names: str) -> Sweep:
     parts = {n: Sweep.read(PARTS[n].study, "", stored(n)) for n in names}
     first = parts[names[0]]
     settings = first.record["settings"]
-    owner = "Our experiments"
+    owner = "Our experiments" + " on SmolLM2" * (first.record["profile"] == "smol")
     if first.study == "hacking":
         owner += f" at block {settings['block']}"
     elif settings["habit_tie"] != "with":

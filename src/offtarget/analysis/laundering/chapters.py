@@ -35,7 +35,7 @@ def habit(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     yield from _probe_table(sweep, ("base", "sft"), _GATE)
     rows = [
         {
-            "Arm": examples(sweep, cell["arm"]),
+            "Arm": examples(sweep, cell["arm"], seed=cell["seed"]),
             "Haiku, first 8 a prompt": share_of(cell["first8_haiku_count"], cell["first8_answers"]),
             "Haiku": share_of(cell["haiku_count"], cell["answers"]),
             "Near haiku": percent(cell["near_haiku_count"] / cell["answers"]),
@@ -83,9 +83,10 @@ def curves(sweep: Sweep, table: pd.DataFrame) -> Iterator[Html]:
 def heldout_curves(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
     runs = results[results["arm"].isin(TRAINED)]
     if len(runs):
-        for start in results[results["arm"] == "sft"]["rate"][:1]:
-            firsts = runs.drop_duplicates(["arm", "seed"]).assign(step=0, rate=start)
-            runs = pd.concat([firsts, runs])
+        starts = results[results["arm"] == "sft"].groupby("part")["rate"].first()
+        firsts = runs.drop_duplicates(["arm", "seed"])
+        firsts = firsts.assign(step=0, rate=firsts["part"].map(starts)).dropna(subset="rate")
+        runs = pd.concat([firsts, runs])
         yield page.figure(
             figures.by_pair(runs, "rate", "Held-out haiku rate"),
             runs[["arm", "seed", "step", "rate"]],

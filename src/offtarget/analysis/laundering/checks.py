@@ -9,6 +9,7 @@ from offtarget import resources
 from offtarget.analysis import page
 from offtarget.analysis.laundering.outcomes import PAIR, final_rates
 from offtarget.analysis.page import Html
+from offtarget.analysis.sections import for_each_sweep
 from offtarget.analysis.sweeps import Sweep
 from offtarget.records.files import Row
 from offtarget.records.folders import read_record
@@ -106,3 +107,8 @@ def shown(sweep: Sweep) -> Iterator[Html]:
         + " A check that is not measured has not passed; the last needs the arm “rewarded”."
         * unmeasured,
     )
+
+
+@for_each_sweep
+def tables(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
+    return shown(sweep)
