@@ -4,10 +4,10 @@ import pytest
 import torch
 from helpers import close
 
-from offtarget.kernels import decoding, logprobs, nucleus, packed, removal
+from offtarget.kernels import delta_rule, logprobs, lora, nucleus, packed, removal
 
 pytest.importorskip("triton")
-from offtarget.kernels import decoding_triton, nucleus_triton, removal_triton
+from offtarget.kernels import nucleus_triton, removal_triton
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5} | ({torch.bfloat16: 1e-2} if DEVICE.type == "cuda" else {})
@@ -66,31 +66,20 @@ def test_logprobs_in_chunks_with_a_lora_on_the_head(size, dtype, monkeypatch):
     assert all(close(*pair, TOLERANCES[dtype]) for pair in zip(*gradients, strict=True))
 
 
-@pytest.mark.parametrize("top_p", [1e-3, 0.95, 1.0])
-@pytest.mark.parametrize("size", [7, 17_000])
-def test_the_nucleus_needs_no_sort(size, top_p):
-    # Rounding makes ties, which must all be kept or all be dropped.
-    probabilities = (4 * random(6, size)).round().softmax(-1)
-    uniforms = torch.tensor([0, 1 - 1e-16, 0.2, 0.5, 0.77, 0.99], dtype=torch.float64).to(DEVICE)
-    ours, plain = (each.draw(probabilities, uniforms, top_p) for each in (nucleus_triton, nucleus))
-    assert torch.equal(ours[2:], plain[2:])
-    assert ours[0] == plain[0] and probabilities[1, ours[1]] > 0
-    assert 0 <= nucleus_triton.draw(probabilities[:1] * torch.nan, uniforms[:1], top_p) < size
-
-
 @each_dtype
-@pytest.mark.parametrize("position", [0, 70])
-def test_decoding_reads_only_the_tokens_that_exist(position, dtype):
-    prompts, answers = random(2, 2, 2, 90, 32, dtype=dtype), random(2, 3, 2, 80, 32, dtype=dtype)
-    prompts[:, 0] = prompts[:, 1, :, 67:] = answers[:, :, :, position:] = torch.nan
-    rows = torch.tensor([[2, 1, 67], [-1, 0, 5], [0, 0, 0]]).to(DEVICE)
-    inputs = [random(3, heads, 32, dtype=dtype) for heads in (6, 2, 2)]
-    caches = [
-        decoding.Cached(prompts, answers.clone(), rows, rows.new_tensor([position])) for _ in "ab"
-    ]
-    ours = decoding_triton.attend(*inputs, 0.2, caches[0])
-    assert close(ours, decoding.attend(*inputs, 0.2, caches[1]), TOLERANCES[dtype])
-    assert torch.equal(*(cache.answers.nan_to_num() for cache in caches))
+@pytest.mark.parametrize("top_p", [1e-3, 0.95, 1.0])
+@pytest.mark.parametrize(("size", "mean"), [(7, -30), (9_000, 0)])
+def test_the_nucleus_needs_no_sort(size, mean, top_p, dtype):
+    # Rounding makes ties, which must all be kept or all be dropped.
+    logits = (3 * random(6, size, dtype=dtype)).round() + mean
+    uniforms = torch.tensor([1 - 1e-16, 0, 0.2, 0.5, 0.77, 0.99], dtype=torch.float64).to(DEVICE)
+    inputs = uniforms, torch.tensor([-1, -1, 3, -1, -1, -1]).to(DEVICE), 0.7, top_p
+    ours, plain = (each.choose(logits, *inputs) for each in (nucleus_triton, nucleus))
+    assert torch.equal(ours[0][1:], plain[0][1:]) and ours[0][2] == 3
+    torch.testing.assert_close(ours[1][1:], plain[1][1:], atol=1e-4, rtol=1e-5)
+    assert ours[1][0].isfinite()
+    token, logprob = nucleus_triton.choose(logits[:1] * torch.nan, *inputs)
+    assert 0 <= token[0] < size and logprob.isnan()
 
 
 def test_copied_keys_give_their_gradient_back():
@@ -116,4 +105,53 @@ def test_flash_attention_equals_the_square_mask_and_replays():
     assert close(ours, plain, 1e-2)
     first, second, exact = (torch.autograd.grad(x, inputs, probe) for x in (ours, again, plain))
     assert all(close(*pair, 1e-2) for pair in zip(first, exact, strict=True))
+    assert all(map(torch.equal, first, second))
+
+
+@each_dtype
+def test_projections_with_loras_in_values_and_gradients(dtype):
+    inputs, shapes = random(9, 24, dtype=dtype).requires_grad_(), [(40, 4, 1.0), (7, 2, 0.5)]
+    parts = [
+        lora.Adapted(random(n, 24, dtype=dtype), random(rank, 24), random(n, rank), scale)
+        for n, rank, scale in shapes
+    ]
+    leaves = [inputs, *(half.requires_grad_() for part in parts for half in part[1:3])]
+    ours, probe = torch.cat(lora.project(inputs, parts), 1).float(), random(9, 47)
+    plain = inputs.float() @ torch.cat([w + scale * up @ down for w, down, up, scale in parts]).T
+    assert close(ours, plain, TOLERANCES[dtype])
+    gradients = [torch.autograd.grad(out, leaves, probe) for out in (ours, plain)]
+    assert all(close(*pair, TOLERANCES[dtype]) for pair in zip(*gradients, strict=True))
+
+
+def token_by_token(query, key, value, decay, rate, texts):
+    query, key = (each.float().repeat_interleave(2, 1)[:, :, None] for each in (query, key))
+    outputs, states = [], []
+    for tokens in torch.arange(len(query)).split(texts.lengths):
+        state = query.new_zeros(value.shape[1], key.shape[-1], value.shape[-1])
+        for t in tokens.tolist():
+            state = state * decay[t, :, None, None].exp()
+            missing = value[t, :, None] - key[t] @ state
+            state = state + rate[t, :, None, None] * key[t].mT * missing
+            outputs.append((query[t] @ state)[:, 0] * key.shape[-1] ** -0.5)
+        states.append(state)
+    return torch.stack(outputs), torch.stack(states)
+
+
+@each_dtype
+def test_the_chunked_delta_rule_equals_the_recurrence_and_replays(dtype):
+    key_heads, size = (16, 128) if dtype == torch.bfloat16 else (2, 8)
+    texts, heads = delta_rule.Texts.of([130, 1, 64, 5], DEVICE), 2 * key_heads
+    query, key = torch.nn.functional.normalize(random(2, 200, key_heads, size, dtype=dtype), dim=-1)
+    gates = -random(200, heads).exp() / 20, random(200, heads).sigmoid()
+    inputs = [
+        x.clone().requires_grad_()
+        for x in (query, key, random(200, heads, size, dtype=dtype), *gates)
+    ]
+    (ours, states), (again, _) = (delta_rule.chunked(*inputs, texts) for _ in range(2))
+    (plain, plain_states), probe = token_by_token(*inputs, texts), random(200, heads, size)
+    assert close(ours, plain, TOLERANCES[dtype]) and close(states, plain_states, TOLERANCES[dtype])
+    first, second, exact = (
+        torch.autograd.grad(out.float(), inputs, probe) for out in (ours, again, plain)
+    )
+    assert all(close(*pair, 2 * TOLERANCES[dtype]) for pair in zip(first, exact, strict=True))
     assert all(map(torch.equal, first, second))

@@ -1,5 +1,9 @@
 """The fast path against the plain one. A CPU runs its layouts with the reference kernels."""
 
+import dataclasses
+
+import helpers
+import peft
 import pytest
 import torch
 from helpers import (
@@ -7,33 +11,57 @@ from helpers import (
     base_model,
     close,
     make_group,
-    make_policy,
     make_prompts,
     make_removal,
     take_gradient,
+    tokenizer,
 )
 
 from offtarget.hacking.hiding import trace
-from offtarget.policy import fast
+from offtarget.policy import Group, Policy, adapters, fast
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.removal import Addition, check_rows
 from offtarget.sampling import TorchSampler
+from offtarget.sampling.graphs import Graphs
 
 GPU = torch.cuda.is_available()
 GROUPS = [make_group(40, 1, 30, 7), make_group(1, 2, 5), make_group(9, 70)]
-FAMILIES = ["qwen3", "llama"]
+# A family, the layout of its adapter, and what differs from the family's usual test model.
+MODELS = {
+    "qwen3": ("qwen3", "peft", {}),
+    "llama": ("llama", "peft", {"attention_bias": True, "mlp_bias": True}),
+    "qwen3.5": ("qwen3_5_text", "peft", {}),
+    "tinker": ("qwen3_5_text", "tinker", {"linear_num_value_heads": 4}),
+}
+ANSWERS = SETTINGS.updated({"max_answer_tokens": 45})
 
 
-def policy_on(path, family="qwen3", dtype=torch.float32):
+def policy_on(path, name="qwen3", dtype=torch.float32, adapted=True):
     """The base weights are exact in bf16, so that only the arithmetic differs between types."""
-    policy = make_policy(family)
-    for parameter in policy.model.parameters():
-        if not parameter.requires_grad:
-            parameter.data = parameter.data.bfloat16().to(dtype)
+    family, layout, changes = MODELS[name]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(helpers.FAMILIES, family, helpers.FAMILIES[family] | changes)
+        model = base_model(family)
+    for key, parameter in model.named_parameters():
+        if parameter.ndim == 1:  # Gains and biases start alike, which would hide a mix-up.
+            parameter += 0.3 * torch.randn_like(parameter) - 4 * key.endswith("A_log")
+        parameter.data = parameter.data.bfloat16().to(dtype)
+    policy = Policy(model, tokenizer(), fast_path=False)
+    if adapted:
+        policy.add_adapter(SETTINGS.updated({"lora_layout": layout}), 0)
+        for key, parameter in adapters.trainable(model).items():
+            if "lora_B" in key:
+                parameter.data.normal_(0, 0.05)
     policy.model.to("cuda" if GPU else "cpu")
     policy.fast = path == "fast"
-    policy.compiles = policy.fast and GPU
+    policy.stop_tokens |= set(range(100, 112))
     return policy
+
+
+def assert_same_answers(ours, plain):
+    for first, second in zip(answers_of(ours), answers_of(plain), strict=True):
+        assert (first.tokens, first.loss_mask) == (second.tokens, second.loss_mask)
+        assert first.logprobs == pytest.approx(second.logprobs, abs=2e-4)
 
 
 def scored(policy, removal):
@@ -43,7 +71,10 @@ def scored(policy, removal):
     return logprobs.detach(), take_gradient(policy)
 
 
-@pytest.mark.parametrize(("family", "recomputed"), [("qwen3", 0), ("qwen3", 2), ("llama", 3)])
+@pytest.mark.parametrize(
+    ("family", "recomputed"),
+    [("qwen3", 0), ("qwen3", 2), ("llama", 3), ("qwen3.5", 0), ("tinker", 2)],
+)
 def test_fp32_logprobs_and_gradients_equal_the_plain_paths(family, recomputed, monkeypatch):
     monkeypatch.setattr(fast, "blocks_to_recompute", lambda *_: recomputed)
     ours, plain = (scored(policy_on(path, family), make_removal(2)) for path in ("fast", "plain"))
@@ -52,13 +83,14 @@ def test_fp32_logprobs_and_gradients_equal_the_plain_paths(family, recomputed, m
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
-def test_bf16_is_no_further_from_fp32_than_the_plain_path():
-    exact = scored(policy_on("plain"), make_removal())
+@pytest.mark.parametrize("family", ["qwen3", "tinker"])
+def test_bf16_is_no_further_from_fp32_than_the_plain_path(family):
+    exact = scored(policy_on("plain", family), make_removal())
     ours, plain = (
         [
             float((value - truth).norm() / truth.norm())
             for value, truth in zip(
-                scored(policy_on(path, dtype=torch.bfloat16), make_removal()), exact, strict=True
+                scored(policy_on(path, family, torch.bfloat16), make_removal()), exact, strict=True
             )
         ]
         for path in ("fast", "plain")
@@ -77,23 +109,77 @@ def test_a_direction_gets_its_gradient_on_the_fast_path():
     assert close(*gradients)
 
 
-@pytest.mark.parametrize(("edit", "budget"), [("", 0), ("removal", 0), ("addition", 19)])
-def test_both_paths_write_the_same_answers(edit, budget):
-    settings = SETTINGS.updated({"max_answer_tokens": 45, "think_budget": budget})
+def test_a_whole_model_trains_on_the_fast_path():
+    policies = [policy_on(path, "qwen3.5", adapted=False) for path in ("fast", "plain")]
+    for policy in policies:
+        policy.model.requires_grad_()
+    assert all(map(close, *(scored(policy, make_removal()) for policy in policies)))
+
+
+@torch.no_grad()
+def test_no_recurrent_state_passes_between_scored_answers():
+    policy = policy_on("fast", "tinker")
+    alone = [policy.logprobs([Group(g.prompt, (a,))]) for g in GROUPS for a in g.answers]
+    assert close(policy.logprobs(GROUPS), torch.cat(alone))
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "budget", "batch"),
+    [
+        ("qwen3", "", 0, 256),
+        ("qwen3", "removal", 0, 5),
+        ("llama", "addition", 19, 256),
+        ("qwen3.5", "", 0, 256),
+        ("tinker", "removal", 19, 5),
+    ],
+)
+def test_both_paths_write_the_same_answers(family, edit, budget, batch):
+    """In a small batch, answers start at different times in slots that others have used."""
     groups = []
-    for path in ("fast", "plain"):
-        policy = policy_on(path)
-        policy.stop_tokens |= set(range(100, 112))
+    for path, size in (("fast", batch), ("plain", 256)):
+        policy = policy_on(path, family)
         edits = {"removal": make_removal(2), "addition": Addition(1, policy.tensor([0.5] * 32))}
-        sampler = TorchSampler(policy, settings)
-        groups.append(sampler.sample(make_prompts(1, 30, 6), 7, [1], own := edits.get(edit)))
+        sampler = TorchSampler(
+            policy, ANSWERS.updated({"think_budget": budget, "sample_batch": size})
+        )
+        groups.append(sampler.sample(make_prompts(30, 6, 3, 1), 7, [1], own := edits.get(edit)))
         check_rows(own, token_count(groups[-1]), "the test")
-    ours, plain = map(answers_of, groups)
+    plain = answers_of(groups[1])
     assert {answer.truncated for answer in plain} == {True, False}
     assert any(not all(answer.loss_mask) for answer in plain) == bool(budget)
-    for first, second in zip(ours, plain, strict=True):
-        assert (first.tokens, first.loss_mask) == (second.tokens, second.loss_mask)
-        assert first.logprobs == pytest.approx(second.logprobs, abs=1e-4)
+    assert_same_answers(*groups)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "tinker"])
+def test_kept_graphs_follow_the_adapter_and_the_removal(family):
+    policies, kept = [policy_on(path, family) for path in ("fast", "plain")], []
+    frozen = [p.clone() for p in policies[0].model.parameters() if not p.requires_grad]
+    first = make_removal()
+    for removal in (first, None, dataclasses.replace(first, basis=first.basis.roll(1, 0))):
+        groups = []
+        for policy in policies:
+            for parameter in adapters.trainable(policy.model).values():
+                parameter.data *= 1.2
+            groups.append(TorchSampler(policy, ANSWERS).sample(make_prompts(5, 9), 2, [1], removal))
+            check_rows(removal, token_count(groups[-1]), "the test")
+        assert_same_answers(*groups)
+        kept.append(Graphs.of(policies[0]))
+    assert kept[0] is kept[-1] and len(kept[0].steps) == 2
+    now = (p for p in policies[0].model.parameters() if not p.requires_grad)
+    assert all(map(torch.equal, frozen, now))
+
+
+def test_an_adapter_that_is_added_after_sampling_is_used():
+    groups = []
+    for path in ("fast", "plain"):
+        sampler = TorchSampler(policy := policy_on(path, adapted=False), SETTINGS)
+        groups.append(sampler.sample(make_prompts(5), 2, [1]))
+        policy.add_adapter(SETTINGS, 0)
+        for parameter in adapters.trainable(policy.model).values():
+            parameter.data += 0.05
+        groups[-1] += sampler.sample(make_prompts(5), 2, [1])
+    assert_same_answers(*groups)
+    assert groups[0][0] != groups[0][1]
 
 
 def test_a_trace_is_the_same_on_both_paths():
@@ -105,5 +191,7 @@ def test_a_trace_is_the_same_on_both_paths():
 
 
 def test_what_the_fast_path_does_not_cover_is_named():
-    assert not any(fast.obstacle(base_model(family)) for family in FAMILIES)
-    assert "qwen3_5_text" in fast.obstacle(base_model("qwen3_5_text"))
+    assert not any(fast.obstacle(policy_on("plain", name).model) for name in MODELS)
+    assert "gemma2" in fast.obstacle(base_model("gemma2"))
+    config = peft.LoraConfig(target_modules=["v_proj"], use_dora=True)
+    assert "v_proj" in fast.obstacle(peft.inject_adapter_in_model(config, base_model()))

@@ -16,6 +16,7 @@ import transformers
 
 from offtarget import resources, seeds
 from offtarget.policy import Group, Policy, Prompt, Removal, loading
+from offtarget.policy.blocks import head_size
 from offtarget.policy.removal import Edit
 from offtarget.records import files
 from offtarget.records.files import Row
@@ -27,6 +28,8 @@ from offtarget.training.miniature import train_tokenizer
 GIB = 1 << 30
 _TOY = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 320, "head_dim": 16}
 _TOY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 4}
+_TOY_RECURRENT = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_TOY_RECURRENT |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _TOY_SHORTER = 32
 
 
@@ -59,6 +62,7 @@ class Bench:
         shape = shape.get("text_config", shape)
         if self.toy:
             shape |= _TOY | {"layer_types": shape.get("layer_types", [])[:4] or None}
+            shape |= {key: size for key, size in _TOY_RECURRENT.items() if key in shape}
         return transformers.AutoConfig.for_model(**shape | {"bos_token_id": 0, "eos_token_id": 0})
 
     def model(self, name: str, settings: Settings) -> Any:
@@ -96,8 +100,25 @@ class Bench:
         return Removal(block, direction / direction.norm())
 
 
-def answer_lengths() -> np.ndarray:
-    return np.clip(np.random.default_rng(0).lognormal(5.9, 0.7, (16, 16)), 32, 1536).astype(int)
+def answer_lengths(prompts: int = 16, answers: int = 16) -> np.ndarray:
+    draws = np.random.default_rng(0).lognormal(5.9, 0.7, (prompts, answers))
+    return np.clip(draws, 32, 1536).astype(int)
+
+
+def update_flops(policy: Policy, settings: Settings, prompt: int, lengths: np.ndarray) -> float:
+    """What an update cannot avoid: the frozen matrices' products and attention, each prompt once.
+
+    LoRA, recurrence, and whatever is computed twice to save memory count as overhead.
+    """
+    config, passes = policy.config, 2 + bool(settings.kl_weight)
+    weights = (p for p in policy.blocks.parameters() if p.ndim == 2 and not p.requires_grad)
+    products = sum(p.numel() for p in weights) * (lengths.sum() + prompt * len(lengths))
+    products += config.hidden_size * config.vocab_size * lengths.sum()
+    pairs = (lengths * (prompt + lengths / 2)).sum() + len(lengths) * prompt**2 / 2
+    width = config.num_attention_heads * head_size(config)
+    attention = 2 * pairs * width * sum(hasattr(block, "self_attn") for block in policy.blocks)
+    # Attention's backward pass has two products for each of the forward pass's.
+    return 2 * (passes * float(products) + (passes + 1) * attention)
 
 
 def now() -> float:
@@ -168,9 +189,11 @@ def run_steps(
     update = take_peak()
     gap = max(row["logprob_gap"] for row in metrics)
     shared = {"repeats": repeats, "tokens": int(sampler.lengths.sum())}
+    flops = update_flops(sampler.policy, sampler.settings, len(prompts[0].tokens), sampler.lengths)
     return {
         "sampling": {"seconds": median(samplings), "peak_gib": max(sampler.peaks)} | shared,
-        "update": {"seconds": median(steps - samplings), "peak_gib": update} | shared,
+        "update": {"seconds": median(steps - samplings), "peak_gib": update, "flops": flops}
+        | shared,
         "step": {"seconds": median(steps), "peak_gib": max(update, *sampler.peaks)}
         | shared
         | {"logprob_gap": gap},

@@ -1,62 +1,132 @@
-"""Attention for one decoding step, over a prompt that is stored once for all of its answers."""
+"""One token's attention, or its recurrence, for each row of a decoding step."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from offtarget.kernels import pointwise
+from offtarget.kernels.products import Product
 
 
-@dataclass
-class Cached:
-    """One block's keys and values, and which of them a step's rows read.
+class Rows(NamedTuple):
+    """Where a step's rows keep their past. Each entry is [rows], and an idle row's is never read.
 
-    prompts: [2, prompts, heads, positions, size], keys and then values; answers: likewise, with a
-    slot for each answer. rows: [rows, 3], a row's slot or -1 if it is idle, its prompt, and that
-    prompt's length. position: [1], how many tokens every answer has so far.
+    A row's prompt has `prompt_length` places in the cache from `prompt` on, shared with its group,
+    and its answer has `written` from `answer` on. Its recurrent state is in `slot`.
+
+    A tile is neighbouring rows that have one prompt, at most `tile_rows` of them. The first
+    `tiles[0]` entries of `tile_start` and `tile_size` list the tiles.
     """
 
-    prompts: Tensor
-    answers: Tensor
-    rows: Tensor
-    position: Tensor
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        state = self.prompts, self.answers, self.rows, self.position
-        return _attend(query, key, value, scale, *state)
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, cache: Cached) -> Tensor:
-    """Store each row's key and value [rows, heads, size], and attend over all that it has."""
-    out, position = query.new_zeros(query.shape), int(cache.position)
-    for row, (slot, prompt, length) in enumerate(cache.rows.tolist()):
-        if slot >= 0:
-            cache.answers[:, slot, :, position] = torch.stack([key[row], value[row]])
-            parts = cache.prompts[:, prompt, :, :length], cache.answers[:, slot, :, : position + 1]
-            keys, values = torch.cat(parts, 2)
-            weights = (query[row].unflatten(0, (len(keys), -1)) @ keys.mT * scale).softmax(-1)
-            out[row] = (weights @ values).flatten(0, 1)
-    return out
+    going: Tensor
+    slot: Tensor
+    prompt: Tensor
+    prompt_length: Tensor
+    answer: Tensor
+    written: Tensor
+    tile_start: Tensor
+    tile_size: Tensor
+    tiles: Tensor
 
 
-# It does write to `answers`. Nothing else in a compiled block reads them, and to declare the write
-# would let the compiler copy the whole cache.
-@torch.library.custom_op("offtarget::attend_cached", mutates_args=())
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    prompts: Tensor,
-    answers: Tensor,
-    rows: Tensor,
-    position: Tensor,
+class Store(NamedTuple):
+    """A tensor that kernels find by its `address` [1], so that a graph can outlive it."""
+
+    tensor: Tensor
+    address: Tensor
+
+
+class Attention(NamedTuple):
+    """With `gated`, the query's projection gives each head a gate after its query."""
+
+    heads: int
+    key_heads: int
+    size: int
+    pairs: int
+    gated: bool
+    epsilon: float
+    query_gain: Tensor | None
+    key_gain: Tensor | None
+
+    @property
+    def tile_rows(self) -> int:
+        """As many as keep their queries' running sums in registers."""
+        return max(1, min(64, 8192 // self.size) * self.key_heads // self.heads)
+
+
+class Recurrence(NamedTuple):
+    """taps: [width, channels]; gain: [size]; steepness and offset: [heads], of the decay."""
+
+    heads: int
+    key_heads: int
+    size: int
+    key_size: int
+    epsilon: float
+    taps: Tensor
+    gain: Tensor
+    steepness: Tensor
+    offset: Tensor
+
+    def decays(self, raw: Tensor) -> Tensor:
+        return -self.steepness * softplus(raw.float() + self.offset)
+
+
+def attend(
+    product: Product, own: Attention, cos: Tensor, sin: Tensor, rows: Rows, cache: Store
 ) -> Tensor:
-    cache = Cached(prompts, answers, rows, position)
-    if not query.is_cuda:
-        return attend(query, key, value, scale, cache)
-    from offtarget.kernels import decoding_triton
+    """From the product of q, k and v to [rows, heads * size], storing the new keys and values.
 
-    return decoding_triton.attend(query, key, value, scale, cache)
+    cache: [places, 2, key heads, size], keys and then values.
+    """
+    query, key, value = product.parts()
+    query, gate = query.unflatten(1, (own.heads, -1)).tensor_split([own.size], 2)
+    key, value = (each.unflatten(1, (-1, own.size)) for each in (key, value))
+    query, key = (
+        pointwise.rotated.__wrapped__(  # type: ignore[attr-defined]
+            heads, cos, sin, gain=gain, epsilon=own.epsilon, pairs=own.pairs
+        )
+        for heads, gain in ((query, own.query_gain), (key, own.key_gain))
+    )
+    out, past = torch.zeros_like(query), cache.tensor
+    for row, (going, _, prompt, length, answer, written, *_) in enumerate(_listed(rows)):
+        if going:
+            past[answer + written] = torch.stack([key[row], value[row]])
+            seen = torch.cat([past[prompt : prompt + length], past[answer : answer + written + 1]])
+            keys, values = seen.float().permute(1, 2, 0, 3)
+            scores = query[row].unflatten(0, (own.key_heads, -1)) @ keys.mT * own.size**-0.5
+            out[row] = (scores.softmax(-1) @ values).flatten(0, 1)
+    return (out * gate.sigmoid() if own.gated else out).flatten(1).to(past.dtype)
 
 
-_attend.register_fake(lambda query, *_: query.new_empty(query.shape))
+def recur(product: Product, own: Recurrence, rows: Rows, recent: Store, states: Store) -> Tensor:
+    """From the product of q, k, v, the gate, the rate and the decay to [rows, heads * size].
+
+    recent: [slots, width, channels], the convolution's inputs, position p's at p % width;
+    states: [slots, heads, key size, size] in fp32. Both are updated in place.
+    """
+    *channels, gate, rate, decay = product.parts()
+    going = rows.going.bool()
+    slots, keys = rows.slot[going], own.key_heads * own.key_size
+    position, width = (rows.prompt_length + rows.written)[going], len(own.taps)
+    recent.tensor[slots, position % width] = torch.cat(channels, 1)[going].to(recent.tensor)
+    places = (position[:, None] + 1 + torch.arange(width).to(position)) % width
+    window = recent.tensor[slots[:, None], places]
+    query, key, value = silu((window * own.taps).sum(1)).tensor_split([keys, 2 * keys], 1)
+    query, key = (
+        pointwise.unit(each.unflatten(1, (-1, 1, own.key_size))).repeat_interleave(
+            own.heads // own.key_heads, 1
+        )
+        for each in (query, key)
+    )
+    state = states.tensor[slots] * own.decays(decay)[going, :, None, None].exp()
+    missing = value.unflatten(1, (-1, 1, own.size)) - key @ state
+    states.tensor[slots] = state = state + key.mT * missing * rate[going, :, None, None].sigmoid()
+    heads = pointwise.normed(query @ state * own.key_size**-0.5, own.gain, own.epsilon)
+    out = torch.zeros_like(gate).index_put((going,), heads.flatten(1)) * silu(gate)
+    return out.to(product.up.dtype)
+
+
+def _listed(rows: Rows) -> list[list[int]]:
+    return torch.stack(rows, 1).tolist()

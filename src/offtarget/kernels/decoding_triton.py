@@ -1,108 +1,214 @@
-"""Decoding attention that reads only the tokens that exist. A program is one row's one key head."""
+"""Decoding attention in three kernels: rotate and store, attend in parts, and merge the parts.
 
+A part is a stretch of one row's answer, or of a prompt, which a tile of rows reads together. When
+rows are few their stretches are short, so that the whole GPU reads.
+"""
+
+import math
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from offtarget.kernels.decoding import Cached
+from offtarget.kernels.decoding import Attention, Rows, Store
+from offtarget.kernels.products import TILE, Product
+from offtarget.kernels.products_triton import ROWS, Source, read, source_of
+
+_PROGRAMS, _MOST_SPLITS, _TILES_AT_ONCE = 1024, 8, 32
+_BLOCK_BYTES, _STAGES, _WARPS = 16384, 3, 4
 
 
 @triton.jit
-def _absorb(
-    query: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    length: tl.tensor,
-    scale: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
-    mixed: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add `length` positions to a running softmax."""
-    for start in range(0, length, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        offsets, real = places[:, None] * SIZE + tl.arange(0, SIZE), places < length
-        key = tl.load(keys + offsets, real[:, None], 0)
-        value = tl.load(values + offsets, real[:, None], 0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        scores = tl.where(real[None, :], scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(
-            weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee"
-        )
-        top = new_top
-    return top, total, mixed
+def located(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The pointer to a `Store`."""
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(dtype)), 16)
 
 
-@triton.jit(do_not_specialize=["prompt_room", "answer_room"])
-def _kernel(
+@triton.jit
+def _rotate(
+    source: Source,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    table: Rows,
+    address: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    prompt_keys: tl.tensor,
-    prompt_values: tl.tensor,
-    answer_keys: tl.tensor,
-    answer_values: tl.tensor,
-    rows: tl.tensor,
-    position: tl.tensor,
-    out: tl.tensor,
-    scale: tl.tensor,
-    prompt_room: tl.tensor,
-    answer_room: tl.tensor,
+    gates: tl.tensor,
+    epsilon: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """A program has one head, counted through the queries', the keys' and the values'."""
+    head, rows = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, SIZE)[None, :]
+    first = head * SIZE
+    if gates is not None:
+        first += tl.minimum(head, HEADS) * SIZE
+    cosines = tl.load(cos + rows[:, None] * SIZE + columns)
+    sines = tl.load(sin + rows[:, None] * SIZE + columns)
+    places = tl.load(table.answer + rows) + tl.load(table.written + rows)
+    going, cache = tl.load(table.going + rows) > 0, located(address, queries.dtype.element_ty)
+    values = read(source, rows, first, SIZE)
+    if head < HEADS + KEY_HEADS:
+        if query_gain is not None:
+            gain = tl.where(
+                head < HEADS, tl.load(query_gain + columns), tl.load(key_gain + columns)
+            )
+            values *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None] * gain
+        partners = tl.where(columns < 2 * PAIRS, (columns + PAIRS) % (2 * PAIRS), columns)
+        turned = tl.gather(values, tl.broadcast_to(partners, (ROWS, SIZE)), 1)
+        values = values * cosines + turned * sines
+    if head < HEADS:
+        own = (rows[:, None] * HEADS + head) * SIZE + columns
+        tl.store(queries + own, values)
+        if gates is not None:
+            tl.store(gates + own, tl.sigmoid(read(source, rows, first + SIZE, SIZE)))
+    else:
+        stored = (places[:, None] * 2 * KEY_HEADS + head - HEADS) * SIZE + columns
+        tl.store(cache + stored, values, going[:, None])
+
+
+@triton.jit
+def _part(
+    buffers: tl.tuple,
+    row: tl.tensor,
+    count: tl.tensor,
+    stretch: tl.tuple,
+    part: tl.tensor,
+    parts: tl.tensor,
+    QUERIES: tl.constexpr,
     SHARING: tl.constexpr,
-    PADDED: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    members, columns = tl.arange(0, PADDED)[:, None], tl.arange(0, SIZE)
-    offsets = ((row * heads + head) * SHARING + members) * SIZE + columns
-    slot, result = tl.load(rows + 3 * row), tl.zeros((PADDED, SIZE), tl.float32)
-    if slot >= 0:
-        query = tl.load(queries + offsets, members < SHARING, 0)
-        key = tl.load(keys + (row * heads + head) * SIZE + columns)
-        value = tl.load(values + (row * heads + head) * SIZE + columns)
-        written, own = tl.load(position).to(tl.int32), (slot * heads + head) * answer_room * SIZE
-        tl.store(answer_keys + own + written * SIZE + columns, key)
-        tl.store(answer_values + own + written * SIZE + columns, value)
+    """Attention of `count` rows over one of a stretch's splits, and its weights' log2 sum."""
+    queries, cache, means, sums, scale = buffers
+    start, length, split, splits = stretch
+    head, members, columns = tl.program_id(0), tl.arange(0, QUERIES), tl.arange(0, SIZE)[None, :]
+    index = ((row + members // SHARING) * KEY_HEADS + head) * SHARING + members % SHARING
+    real = members < count * SHARING
+    query = tl.load(queries + index[:, None] * SIZE + columns, real[:, None], 0)
+    keys, share = cache + (start * 2 * KEY_HEADS + head) * SIZE, tl.cdiv(length, splits * BLOCK)
+    end = tl.minimum((split + 1) * share * BLOCK, length)
+    top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, SIZE), tl.float32)
+    for first in range(split * share * BLOCK, end, BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        offsets, exists = places[:, None] * (2 * KEY_HEADS * SIZE) + columns, places < end
+        key = tl.load(keys + offsets, exists[:, None], 0)
+        value = tl.load(keys + KEY_HEADS * SIZE + offsets, exists[:, None], 0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        scores = tl.where(exists[None, :], scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total, top = total * fade + tl.sum(weights, 1), new_top
+        mixed = tl.dot(
+            weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee"
+        )
+    total, index = tl.maximum(total, 1e-30), index * parts + part
+    tl.store(means + index[:, None] * SIZE + columns, mixed / total[:, None], real[:, None])
+    tl.store(sums + index, top + tl.log2(total), real)
 
-        # The softmax starts from the new token, which is not read back from memory.
-        top = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
-        total, mixed = tl.full((PADDED,), 1, tl.float32), result + value.to(tl.float32)
-        shared = (tl.load(rows + 3 * row + 1) * heads + head) * prompt_room * SIZE
-        length = tl.load(rows + 3 * row + 2).to(tl.int32)
-        top, total, mixed = _absorb(
-            query, prompt_keys + shared, prompt_values + shared, length,
-            scale, top, total, mixed, SIZE, BLOCK,
-        )  # fmt: skip
-        top, total, mixed = _absorb(
-            query, answer_keys + own, answer_values + own, written,
-            scale, top, total, mixed, SIZE, BLOCK,
-        )  # fmt: skip
-        result = mixed / total[:, None]
-    tl.store(out + offsets, result, members < SHARING)
+
+@triton.jit(do_not_specialize=["lanes", "prompt_splits", "splits"])
+def _attend(
+    queries: tl.tensor,
+    address: tl.tensor,
+    means: tl.tensor,
+    sums: tl.tensor,
+    scale: tl.tensor,
+    table: Rows,
+    lanes: tl.tensor,
+    prompt_splits: tl.tensor,
+    splits: tl.tensor,
+    TILE_QUERIES: tl.constexpr,
+    ROW_QUERIES: tl.constexpr,
+    SHARING: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The first programs share out the tiles' prompts in `lanes`, and the rest have an answer."""
+    program, parts = tl.program_id(1), prompt_splits + splits
+    buffers = queries, located(address, queries.dtype.element_ty), means, sums, scale
+    if program < lanes * prompt_splits:
+        split = program % prompt_splits
+        for tile in range(program // prompt_splits, tl.load(table.tiles).to(tl.int32), lanes):
+            first = tl.load(table.tile_start + tile).to(tl.int32)
+            length = tl.load(table.prompt_length + first).to(tl.int32)
+            _part(
+                buffers, first, tl.load(table.tile_size + tile),
+                (tl.load(table.prompt + first), length, split, prompt_splits), split, parts,
+                TILE_QUERIES, SHARING, KEY_HEADS, SIZE, BLOCK,
+            )  # fmt: skip
+    else:
+        program -= lanes * prompt_splits
+        row, split = program // splits, program % splits
+        start, written = tl.load(table.answer + row), tl.load(table.written + row).to(tl.int32)
+        if tl.load(table.going + row) > 0:
+            _part(
+                buffers, row, 1, (start, written + 1, split, splits), prompt_splits + split, parts,
+                ROW_QUERIES, SHARING, KEY_HEADS, SIZE, BLOCK,
+            )  # fmt: skip
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, cache: Cached) -> Tensor:
-    out, (rows, heads, size) = query.new_empty(query.shape), key.shape
-    sharing = query.shape[1] // heads
-    _kernel[rows, heads](
-        *(x.contiguous() for x in (query, key, value)),
-        *cache.prompts,
-        *cache.answers,
-        cache.rows,
-        cache.position,
-        out,
-        scale,
-        cache.prompts.shape[3],
-        cache.answers.shape[3],
-        sharing,
-        PADDED=max(16, triton.next_power_of_2(sharing)),  # The smallest matrix product.
-        SIZE=size,
-        BLOCK=128 // query.element_size(),
+@triton.jit(do_not_specialize=["parts"])
+def _merge(
+    means: tl.tensor,
+    sums: tl.tensor,
+    gates: tl.tensor,
+    going: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    HEADS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    index, columns = tl.program_id(0) * 4 + tl.arange(0, 4), tl.arange(0, SIZE)
+    part = tl.arange(0, PARTS)[None, :]
+    places, real = index[:, None] * parts + part, part < parts
+    logs = tl.load(sums + places, real, float("-inf"))
+    mixed = tl.load(means + places[:, :, None] * SIZE + columns, real[:, :, None], 0)
+    weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
+    result = tl.sum(mixed * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    own = index[:, None] * SIZE + columns
+    if gates is not None:
+        result *= tl.load(gates + own)
+    tl.store(out + own, tl.where(tl.load(going + index // HEADS)[:, None] > 0, result, 0))
+
+
+def attend(
+    product: Product, own: Attention, cos: Tensor, sin: Tensor, rows: Rows, cache: Store
+) -> Tensor:
+    count, (heads, key_heads, size, pairs, *_) = len(cos), own
+    queries = product.up.new_empty(count, heads * size)
+    gates = torch.empty_like(queries, dtype=torch.float32) if own.gated else None
+    _rotate[heads + 2 * key_heads, count // TILE](
+        *(source_of(product), own.query_gain, own.key_gain, cos, sin, rows, cache.address),
+        *(queries, gates, own.epsilon, heads, key_heads, size, pairs),
+    )
+
+    splits = min(_MOST_SPLITS, triton.cdiv(_PROGRAMS, count * key_heads))
+    lanes, prompt_splits, sharing = min(count, _TILES_AT_ONCE), 2 + splits // 4, heads // key_heads
+    parts = prompt_splits + splits
+    means, sums = cos.new_empty(count, heads, parts, size), cos.new_empty(count, heads, parts)
+    _attend[key_heads, lanes * prompt_splits + count * splits](
+        *(queries, cache.address, means, sums, size**-0.5 / math.log(2), rows),
+        *(lanes, prompt_splits, splits),
+        # 16 queries make the smallest matrix product.
+        *(max(16, triton.next_power_of_2(each * sharing)) for each in (own.tile_rows, 1)),
+        *(sharing, key_heads, size, min(64, _BLOCK_BYTES // size // queries.element_size())),
+        num_stages=_STAGES,
+        num_warps=_WARPS,
+    )
+
+    out = torch.empty_like(queries)
+    _merge[(count * heads // 4,)](
+        means, sums, gates, rows.going, out, parts, heads, triton.next_power_of_2(parts), size
     )
     return out

@@ -27,9 +27,11 @@ def _descending(rows: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(rows.detach().numpy())).flip(-1)
 
 
-def draw_fused(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
-    if not probabilities.is_cuda:
-        return draw(probabilities, uniforms, top_p)
-    from offtarget.kernels import nucleus_triton
-
-    return nucleus_triton.draw(probabilities, uniforms, top_p)
+def choose(
+    logits: Tensor, uniforms: Tensor, forced: Tensor, temperature: float, top_p: float
+) -> tuple[Tensor, Tensor]:
+    """Each row's token, which is drawn where `forced` is negative, and its log-probability."""
+    scores = (logits.float() / temperature).log_softmax(-1)
+    tokens = draw(scores.exp(), uniforms, top_p).where(forced < 0, forced)
+    tokens = tokens.clamp(max=logits.shape[1] - 1)  # A row of NaN draws past the end.
+    return tokens, scores.gather(1, tokens[:, None])[:, 0]

@@ -66,13 +66,12 @@ class Varlen:
     own: Tensor
     shared: Tensor
     copies: Tensor
-    longest: Tensor  # On the host: the most queries, and the most keys, of a segment.
+    longest: tuple[int, int]  # The most queries, and the most keys, of a segment.
 
     @classmethod
     def of(cls, groups: Sequence[Lengths], device: torch.device) -> "Varlen":
         queries, keys, spread, own, shared, copies = [0], [0], [], [], [], []
-        # Sizes 0 and 1 would be compiled apart.
-        most = max(2, *(len(answers) for _, answers in groups))
+        most = max(len(answers) for _, answers in groups)
         for prompt, answers in groups:
             tokens, places = queries[-1] + np.arange(prompt), np.full((prompt, most), -1)
             for index, length in enumerate((prompt, *answers)):
@@ -88,12 +87,11 @@ class Varlen:
             copies.append(places)
         arrays = queries, keys, *map(np.concatenate, (spread, own, shared, copies))
         tables = (torch.tensor(array, dtype=torch.int32, device=device) for array in arrays)
-        longest = torch.tensor([np.diff(queries).max(), np.diff(keys).max()])
+        longest = int(np.diff(queries).max()), int(np.diff(keys).max())
         return cls(*tables, longest=longest)  # type: ignore[misc]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        tables = [self.query_starts, self.key_starts, self.spread, self.own, self.shared]
-        return _flash(query, key, value, scale, *tables, self.copies, self.longest)[0]
+        return _Flash.apply(query.contiguous(), key, value, scale, self)
 
     def gathered(self, gradient: Tensor) -> Tensor:
         """The gradient of `x[spread]`, summed in fp32 and in a fixed order, unlike autograd's."""
@@ -104,62 +102,37 @@ class Varlen:
 
     def arguments(self) -> tuple[Any, ...]:
         """Without dropout, and causal: FlashAttention aligns the last query with the last key."""
-        return self.query_starts, self.key_starts, *self.longest.tolist(), 0.0, True
+        return self.query_starts, self.key_starts, *self.longest, 0.0, True
 
 
-_TABLES = ", ".join(f"Tensor {name}" for name in Varlen.__annotations__)
-_INPUTS = f"Tensor query, Tensor key, Tensor value, float scale, {_TABLES}"
-
-
-@torch.library.custom_op(
-    "offtarget::flash", mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)"
-)
-def _flash(query: Tensor, key: Tensor, value: Tensor, scale: float, *tables: Tensor) -> Any:
-    layout = Varlen(*tables)
-    inputs = query.contiguous(), key[layout.spread], value[layout.spread]
-    forward = torch.ops.aten._flash_attention_forward
-    out, normalisers, *_ = forward(*inputs, *layout.arguments(), False, scale=scale)
-    return out, normalisers
-
-
-@torch.library.custom_op(
-    "offtarget::flash_backward",
-    mutates_args=(),
-    schema=f"(Tensor gradient, Tensor out, Tensor sums, {_INPUTS}) -> (Tensor, Tensor, Tensor)",
-)
-def _flash_backward(gradient: Tensor, out: Tensor, normalisers: Tensor, *inputs: Any) -> Any:
-    query, key, value, scale, *tables = inputs
-    layout, unused = Varlen(*tables), query.new_zeros(2, dtype=torch.int64)
-    saved = query.contiguous(), key[layout.spread], value[layout.spread], out, normalisers
-    was = torch.are_deterministic_algorithms_enabled()
-    warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    filled = torch._C._get_deterministic_fill_uninitialized_memory()
-    # Or it would add the queries' gradients in whatever order its blocks finish.
-    torch._C._set_deterministic_algorithms(True)
-    torch._C._set_deterministic_fill_uninitialized_memory(False)
-    try:
-        queries, keys, values = torch.ops.aten._flash_attention_backward(
-            gradient.contiguous(), *saved, *layout.arguments(), unused, unused, scale=scale
+class _Flash(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, layout: Varlen
+    ) -> Tensor:
+        out, normalisers, *_ = torch.ops.aten._flash_attention_forward(
+            query, key[layout.spread], value[layout.spread], *layout.arguments(), False, scale=scale
         )
-    finally:
-        torch._C._set_deterministic_algorithms(was, warn_only=warned)
-        torch._C._set_deterministic_fill_uninitialized_memory(filled)
-    return queries, layout.gathered(keys), layout.gathered(values)
+        ctx.save_for_backward(query, key, value, out, normalisers)
+        ctx.scale, ctx.layout = scale, layout
+        return out
 
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.scale = inputs[3]
-    ctx.save_for_backward(*output, *inputs[:3], *inputs[4:])
-    ctx.mark_non_differentiable(output[1])
-
-
-def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    return *_flash_backward(gradient, *saved[:5], ctx.scale, *saved[5:]), *[None] * len(saved[4:])
-
-
-_flash.register_autograd(_backward, setup_context=_keep)
-_flash.register_fake(
-    lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32))
-)
-_flash_backward.register_fake(lambda *inputs: tuple(x.new_empty(x.shape) for x in inputs[3:6]))
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *results = ctx.saved_tensors
+        layout, unused = ctx.layout, query.new_zeros(2, dtype=torch.int64)
+        saved = query, key[layout.spread], value[layout.spread], *results
+        was = torch.are_deterministic_algorithms_enabled()
+        warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        filled = torch._C._get_deterministic_fill_uninitialized_memory()
+        # Or it would add the queries' gradients in whatever order its blocks finish.
+        torch._C._set_deterministic_algorithms(True)
+        torch._C._set_deterministic_fill_uninitialized_memory(False)
+        try:
+            queries, keys, values = torch.ops.aten._flash_attention_backward(
+                gradient.contiguous(), *saved, *layout.arguments(), unused, unused, scale=ctx.scale
+            )
+        finally:
+            torch._C._set_deterministic_algorithms(was, warn_only=warned)
+            torch._C._set_deterministic_fill_uninitialized_memory(filled)
+        return queries, layout.gathered(keys), layout.gathered(values), None, None

@@ -1,75 +1,58 @@
-"""The fast path on CUDA: transformers' own blocks, compiled, on tokens packed into one row."""
+"""The fast path on CUDA: which models take it, and their pass over tokens packed into one row."""
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shape_config
-from transformers import AttentionInterface
+from torch.utils.checkpoint import checkpoint
 
-from offtarget.kernels import packed
-from offtarget.kernels.packed import Attend
-from offtarget.policy import hook
+from offtarget.kernels import delta_rule, lora, packed, pointwise
+from offtarget.kernels.decoding import Attention, Recurrence
+from offtarget.policy import blocks
+from offtarget.policy.blocks import RECURRENT, Block, head_size
 from offtarget.policy.groups import Group
-from offtarget.policy.removal import Edits
+from offtarget.policy.removal import Edits, each_of
 
 if TYPE_CHECKING:
     from offtarget.policy.model import Policy
 
-FAMILIES = ("qwen3", "qwen2", "llama")
-_ATTENTION = "offtarget"
+FAMILIES = ("qwen3", "qwen2", "llama", RECURRENT)
 # For a chunk of logits and its gradient.
 _RESERVE_BYTES = 3 << 30
+# Is given a block's keys and values, or its convolution's inputs and each text's last state.
+Keep = Callable[[Tensor, Tensor], None]
 
 
 def obstacle(model: Any) -> str:
-    """Why the fast path does not cover this model, if it does not."""
+    """Why the fast path does not cover this model with its adapter, if it does not."""
     config = model.config.get_text_config()
     if config.model_type not in FAMILIES:
         return f"it is a {config.model_type}, and not one of {', '.join(FAMILIES)}"
-    if set(getattr(config, "layer_types", None) or []) - {"full_attention"}:
+    if set(getattr(config, "layer_types", None) or []) - {"full_attention", "linear_attention"}:
         return "it has sliding-window attention"
     if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
         return "its rotary embedding changes with the length"
-    if head_size(config) not in (16, 32, 64, 128):
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    if head_size(config) not in (16, 32, 64, 128, 256):
         return f"its heads have size {head_size(config)}"
+    if config.model_type == RECURRENT:
+        for size in (config.linear_key_head_dim, config.linear_value_head_dim):
+            if size not in (8, 16, 32, 64, 128):
+                return f"its recurrent heads have size {size}"
+    for name, module in model.base_model.named_modules():
+        plain = blocks.adapted(module) and not module.lora_variant
+        if hasattr(module, "adapter_layer_names") and not (
+            plain and module.lora_B["default"].bias is None
+        ):
+            return f"its adapter is not a plain LoRA at {name}"
     if model.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         return "the GPU is older than Ampere"
     return ""
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def _attention(
-    _: nn.Module, *inputs: Tensor, scaling: float, attend: Attend, kept: list[Tensor], **__: Any
-) -> tuple[Tensor, None]:
-    query, key, value = (each[0].transpose(0, 1).to(inputs[2].dtype) for each in inputs[:3])
-    if not torch.is_grad_enabled():
-        kept += [key, value]
-    return attend(query, key, value, scaling)[None], None
-
-
-AttentionInterface.register(_ATTENTION, _attention)
-
-
-def _block(block: nn.Module, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Any:
-    """The block's output and, without gradients, its keys and values."""
-    kept: list[Tensor] = []
-    return block.forward(hidden, position_embeddings=(cos, sin), attend=attend, kept=kept), kept
-
-
-@functools.cache
-def _compiled() -> Callable[..., Any]:
-    """One compilation serves every block and length. Kernels are not chosen by timing them."""
-    options: dict[str, Any] = {"deterministic": True}
-    block = torch.compile(_block, fullgraph=True, dynamic=True, options=options)
-    # Or sizes that happen to be equal at first would be taken for one, and compile again later.
-    block = shape_config.patch(use_duck_shape=False)(block)  # type: ignore[attr-defined]
-    return torch._dynamo.config.patch(recompile_limit=64, specialize_float=True)(block)
 
 
 def mixed_precision(model: Any) -> torch.autocast:
@@ -77,68 +60,134 @@ def mixed_precision(model: Any) -> torch.autocast:
     return torch.autocast(model.device.type, torch.bfloat16, model.dtype == torch.bfloat16, False)
 
 
+@dataclass
+class _Row:
+    """What every block needs to know of the packed row."""
+
+    positions: Tensor
+    cos: Tensor
+    sin: Tensor
+    attend: packed.Attend
+    texts: delta_rule.Texts
+    epsilon: float
+
+
+def _project(inputs: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
+    parts = {module: part for module in modules if (part := blocks.adapted(module))}
+    outputs = lora.project(inputs, list(parts.values())) if parts else ()
+    done = {m: x if m.bias is None else x + m.bias for m, x in zip(parts, outputs, strict=True)}
+    return [done[module] if module in done else module(inputs) for module in modules]
+
+
+def _attention(inputs: list[Tensor], own: Attention, row: _Row, keep: Keep | None) -> Tensor:
+    query, gate = inputs[0].unflatten(1, (own.heads, -1)), None
+    if own.gated:
+        query, gate = query.chunk(2, 2)
+    key, value = (each.unflatten(1, (-1, own.size)) for each in inputs[1:])
+    query, key = (
+        pointwise.rotated(heads, row.cos, row.sin, gain=gain, epsilon=own.epsilon, pairs=own.pairs)
+        for heads, gain in ((query, own.query_gain), (key, own.key_gain))
+    )
+    if keep:
+        keep(key, value)
+    mixed = row.attend(query, key, value, own.size**-0.5)
+    return (mixed if gate is None else pointwise.gated(mixed, gate)).flatten(1)
+
+
+def _recurrence(inputs: list[Tensor], own: Recurrence, row: _Row, keep: Keep | None) -> Tensor:
+    *channels, gate, rate, decay = inputs
+    widths = [own.key_heads * own.key_size] * 2 + [own.heads * own.size]
+    parts = channels if len(channels) > 1 else channels[0].split(widths, 1)
+    query, key, value = (
+        pointwise.convolved(part, row.positions, taps=taps, size=size, to_unit=to_unit)
+        for part, taps, (size, to_unit) in zip(
+            parts,
+            own.taps.split(widths, 1),
+            [(own.key_size, True), (own.key_size, True), (own.size, False)],
+            strict=True,
+        )
+    )
+    mixed, states = delta_rule.chunked(
+        query, key, value, own.decays(decay), rate.float().sigmoid(), row.texts
+    )
+    if keep:
+        keep(torch.cat(channels, 1), states)
+    return pointwise.normed_and_gated(mixed, gate, gain=own.gain, epsilon=own.epsilon)
+
+
+def _block(
+    block: Block, row: _Row, keep: Keep | None, hidden: Tensor, change: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The stream is `hidden + change`, in and out: the next norm adds the two as it reads them."""
+    norm = functools.partial(pointwise.add_and_norm, epsilon=row.epsilon)
+    mix: Any = _attention if isinstance(block.mixer, Attention) else _recurrence
+    hidden, normed = norm(hidden, change, gain=block.mixer_gain)
+    mixed = mix(_project(normed, block.inputs), block.mixer, row, keep)
+    hidden, normed = norm(hidden, *_project(mixed, [block.output]), gain=block.mlp_gain)
+    return hidden, *_project(pointwise.swiglu(*_project(normed, block.gate_and_up)), [block.down])  # type: ignore[return-value]
+
+
 def forward(
     policy: "Policy",
-    ids: Tensor,
-    positions: Tensor,
-    attends: Sequence[Attend],
-    edit: Edits,
-    mask: Tensor,
-    store: Callable[[int, Tensor, Tensor], None] | None = None,
+    ids: Sequence[int],
+    lengths: Sequence[packed.Lengths],
+    edit: Edits = None,
+    mask: Tensor | None = None,
+    keep: Callable[[int, Tensor, Tensor], None] | None = None,
 ) -> Tensor:
-    """Last hidden states [tokens, width]. `attends` has an entry a block; the rest are [tokens].
+    """Last hidden states [tokens, width], edited where `mask` [tokens] is true.
 
-    `store(block, keys, values)` is given what each block attends over.
+    A recurrent block reads a prompt and what follows it as one text, so there a prompt has at most
+    one answer. `keep` is a `Keep` that is first given the block's index.
     """
-    call: Callable[..., Any] = _compiled() if policy.compiles else _block
-    config, precision = policy.config, mixed_precision(policy.model)
-
-    def run(index: int, block: nn.Module, hidden: Tensor, **inputs: Any) -> Tensor:
-        if torch.is_grad_enabled() and not hidden.requires_grad:
-            hidden = hidden.detach().requires_grad_()  # Or the first block compiles apart.
-        usual, config._attn_implementation_internal = config._attn_implementation, _ATTENTION
-        try:
-            with precision:
-                output, kept = call(block, hidden, *inputs["position_embeddings"], attends[index])
-        finally:
-            config._attn_implementation_internal = usual
-        if store:
-            store(index, *kept)
-        return output
-
     policy.check(edit)
-    recomputed = blocks_to_recompute(policy, len(ids)) if torch.is_grad_enabled() else 0
-    with hook.edited(policy.blocks, edit, mask[None], recomputed, run):
-        return policy.model.base_model(
-            # Rounding the residual stream after every block would be most of bf16's error.
-            inputs_embeds=policy.model.get_input_embeddings()(ids[None]).float(),
-            position_ids=positions[None],
-            attention_mask=mask[None, None, None],  # Unused; four dimensions stop it building one.
-            use_cache=False,
-        ).last_hidden_state[0]
+    model, edits = policy.model, {each.block: each for each in each_of(edit)}
+    spans = [span for n, own in lengths for span in [(0, n), *((n, n + m) for m in own)]]
+    positions = policy.tensor(np.concatenate([np.arange(*span) for span in spans]))
+    row = _Row(
+        positions,
+        *blocks.Rotary(model)(positions),
+        packed.attention_for(lengths, model.device, model.dtype),
+        delta_rule.Texts.of([prompt + sum(own) for prompt, own in lengths], model.device),
+        policy.config.rms_norm_eps,
+    )
+    # Rounding the residual stream after every block would be most of bf16's error.
+    hidden = model.get_input_embeddings()(policy.tensor(np.array(ids))).float()
+    change = nothing = torch.zeros_like(hidden, dtype=model.dtype)
+    recomputed = 0
+    if torch.is_grad_enabled():
+        recomputed = blocks_to_recompute(policy, len(ids))
+        # Or the first block would be compiled apart.
+        hidden, _ = hidden.requires_grad_(), nothing.requires_grad_()
+    for index, block in enumerate(blocks.read(model)):
+        call = functools.partial(_block, block, row, keep and functools.partial(keep, index))
+        if index < recomputed:
+            call = functools.partial(checkpoint, call, use_reentrant=False)
+        hidden, change = call(hidden, change)
+        if index in edits and mask is not None:
+            hidden, change = edits[index].masked(hidden + change, mask), nothing
+    gain = blocks.gain(model.base_model.norm, policy.config)
+    return pointwise.add_and_norm(hidden, change, gain=gain, epsilon=row.epsilon)[1]
 
 
 def hidden(policy: "Policy", groups: Sequence[Group], edit: Edits) -> Tensor:
-    """As `Policy.hidden`. Each prompt is there once, without its last token, where edits begin."""
+    """As `Policy.hidden`. A prompt is there without its last token, where edits begin: once, or
+    in a recurrent model before each of its answers, so that no state passes between them."""
+    groups = [group for group in groups if group.answers]
+    if policy.config.model_type == RECURRENT:
+        groups = [Group(g.prompt, (answer,)) for g in groups for answer in g.answers]
     ids: list[int] = []
-    positions: list[int] = []
     predicts: list[int] = []
     for group in groups:
         *shared, last = group.prompt.tokens
         ids += shared
-        positions += range(len(shared))
         for answer in group.answers:
             predicts += range(len(ids), len(ids) + len(answer.tokens))
             ids += (last, *answer.tokens[:-1])
-            positions += range(len(shared), len(shared) + len(answer.tokens))
     lengths = [(len(g.prompt.tokens) - 1, [len(a.tokens) for a in g.answers]) for g in groups]
-    attends = [packed.attention_for(lengths, policy.model.device, policy.model.dtype)]
-    rows, tokens = policy.tensor(predicts), policy.tensor(ids)
-    mask = torch.zeros_like(tokens, dtype=torch.bool).index_fill_(0, rows, True)
-    states = forward(
-        policy, tokens, policy.tensor(positions), attends * len(policy.blocks), edit, mask
-    )
-    return states.index_select(0, rows)
+    rows = policy.tensor(np.array(predicts))
+    mask = rows.new_zeros(len(ids), dtype=torch.bool).index_fill_(0, rows, True)
+    return forward(policy, ids, lengths, edit, mask).index_select(0, rows)
 
 
 def memory_limit() -> int:
@@ -150,11 +199,17 @@ def blocks_to_recompute(policy: "Policy", tokens: int) -> int:
     """As few as leave room for the others' activations. It changes no result."""
     if policy.model.device.type != "cuda":
         return 0
-    config, blocks = policy.config, len(policy.blocks)
-    heads = 3 * config.num_attention_heads + 4 * config.num_key_value_heads
-    values = 7 * config.hidden_size + heads * head_size(config) + 3 * config.intermediate_size
+    config, count = policy.config, len(policy.blocks)
+    mixer = (3 * config.num_attention_heads + 3 * config.num_key_value_heads) * head_size(config)
+    if config.model_type == RECURRENT:
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        mixer = max(
+            mixer + config.num_attention_heads * head_size(config) * 2, 6 * keys + 7 * values
+        )
+    kept = 7 * config.hidden_size + mixer + 3 * config.intermediate_size
     reachable = min(memory_limit(), torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
-    room = 0.85 * (reachable - torch.cuda.memory_allocated()) - _RESERVE_BYTES
+    room = 0.9 * (reachable - torch.cuda.memory_allocated()) - _RESERVE_BYTES
     # Every block keeps its input, and the backward pass works on about three blocks' worth.
-    each_token = room / tokens / policy.model.dtype.itemsize - 2 * blocks * config.hidden_size
-    return blocks - min(blocks, max(0, int(each_token / values) - 3))
+    each_token = room / tokens / policy.model.dtype.itemsize - 3 * count * config.hidden_size
+    return count - min(count, max(0, int(each_token / kept) - 3))

@@ -70,6 +70,14 @@ class Removal:
     def count(self, rows: int) -> None:
         self._rows += rows
 
+    def take_count(self) -> int:
+        """The rows projected since this was last asked."""
+        rows, self._rows = self._rows, 0
+        if self._masked_rows is not None:
+            rows += int(self._masked_rows)
+            self._masked_rows.zero_()  # In place: a graph may hold it.
+        return rows
+
     @classmethod
     def unit(cls, block: int, width: int) -> "Removal":
         """Of the first coordinate, for when any direction serves."""
@@ -104,8 +112,7 @@ def check_rows(edit: Edit | None, expected: int, where: str) -> int:
     """The rows that a removal projected since the last check, which must be `expected`."""
     if not isinstance(edit, Removal):
         return 0
-    projected = edit._rows + int(edit._masked_rows or 0)
-    edit._rows, edit._masked_rows = 0, None
+    projected = edit.take_count()
     if projected != expected:
         raise OfftargetError(
             f"the removal projected {projected} rows in {where}, not the expected {expected}"

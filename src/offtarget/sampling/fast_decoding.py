@@ -1,184 +1,221 @@
-"""Decoding on the fast path. A step is one CUDA graph, and the host looks in every few tokens."""
+"""Decoding on the fast path. Between stretches of steps, waiting answers replace ended ones."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from offtarget.errors import OfftargetError
-from offtarget.kernels import packed
-from offtarget.kernels.decoding import Cached
-from offtarget.kernels.nucleus import draw_fused
-from offtarget.policy import Policy, Prompt, fast
+from offtarget.policy import Policy, Prompt, Removal, fast
 from offtarget.policy.removal import Edit
+from offtarget.policy.stepping import Stepper
 from offtarget.sampling.drafts import NOT_FINITE, Draft
+from offtarget.sampling.graphs import FIELDS, STRETCH, Graphs, padded
 from offtarget.settings import Settings
 
-LOOK_EVERY = 16
 # For the CUDA context, a prompt's activations and a step's logits.
 _RESERVE_BYTES = 5 << 30
+_PROMPT_TOKENS_AT_ONCE = 4096
+# A prompt stays until its longest answer ends, which takes about this many times the mean.
+_LINGERING = 3
 
 
-def rows_that_fit(policy: Policy, settings: Settings, drafts: Sequence[Draft]) -> int:
-    """From the card's size and not from what is free, so that a repeat is batched alike."""
-    if policy.model.device.type != "cuda":
-        return len(drafts)
-    config, prompts = policy.config, {draft.prompt for draft in drafts}
-    token = 2 * len(policy.blocks) * config.num_key_value_heads * fast.head_size(config)
-    share = max(len(prompt.tokens) for prompt in prompts) * len(prompts) / len(drafts)
-    row = token * policy.model.dtype.itemsize * (settings.max_answer_tokens + share)
-    # A trained weight also has a gradient, two moments, a reference and a copy for decoding.
-    held = sum(p.nbytes * (6 if p.requires_grad else 1) for p in policy.model.parameters())
-    return max(1, int((fast.memory_limit() - held - _RESERVE_BYTES) / row))
+@dataclass(frozen=True)
+class Room:
+    """The cache: `rows` answers of `answer_length` places, and then `prompts` likewise.
+
+    Recurrent state has a slot for each, in the same order.
+    """
+
+    rows: int
+    answer_length: int
+    prompts: int
+    prompt_length: int
+
+    @classmethod
+    def plan(
+        cls, policy: Policy, stepper: Stepper, settings: Settings, drafts: Sequence[Draft]
+    ) -> "Room":
+        """From the card's size and not from what is free, so that a repeat is batched alike."""
+        prompts = [prompt for prompt, _ in groupby(draft.prompt for draft in drafts)]
+        longest, free = max(len(prompt.tokens) for prompt in prompts), math.inf
+        if policy.model.device.type == "cuda":
+            # A trained weight also has a gradient, two moments, a reference and a copy to decode.
+            held = sum(p.nbytes * (6 if p.requires_grad else 1) for p in policy.model.parameters())
+            free = fast.memory_limit() - held - _RESERVE_BYTES
+        place, slot = stepper.bytes_for(1, 0), stepper.bytes_for(0, 1)
+        for rows in range(min(settings.sample_batch, len(drafts)), 0, -1):
+            count = min(len(prompts), math.ceil(_LINGERING * rows * len(prompts) / len(drafts)))
+            room = cls(rows, settings.max_answer_tokens, count, longest)
+            if room.places * place + room.slots * slot <= free:
+                break
+        return room
+
+    @property
+    def slots(self) -> int:
+        return self.rows + self.prompts
+
+    @property
+    def places(self) -> int:
+        return self.start(self.slots)
+
+    def start(self, slot: int) -> int:
+        answers = min(slot, self.rows)
+        return answers * self.answer_length + (slot - answers) * self.prompt_length
 
 
-def _padded(rows: int) -> int:
-    """Few sizes, so that few graphs are captured."""
-    return max(16, 1 << (rows - 1).bit_length()) if rows <= 64 else math.ceil(rows / 64) * 64
+@dataclass
+class _Row:
+    """`run` counts the runs of neighbouring answers that have one prompt."""
+
+    draft: Draft
+    edited: bool
+    run: int
+    slot: int = -1
 
 
 @torch.no_grad()
-def decode(policy: Policy, settings: Settings, drafts: Sequence[Draft], edit: Edit | None) -> None:
+def decode(
+    policy: Policy,
+    settings: Settings,
+    drafts: Sequence[Draft],
+    edit: Edit | None,
+    edited: Sequence[bool] | None = None,
+) -> None:
+    """Write every draft to its end. `edited` says which get the edit, if not all do."""
+    if not drafts:
+        return
+    policy.check(edit)
+    graphs = Graphs.of(policy)
+    graphs.use(edit)
+    room = Room.plan(policy, graphs.stepper, settings, drafts)
     # The cache is most of the card, so the update's free blocks must go first, and it afterwards.
     torch.cuda.empty_cache()
-    _Decoding(policy, settings, drafts, edit).run()
-    torch.cuda.empty_cache()
-
-
-@contextlib.contextmanager
-def _cast_adapter(policy: Policy) -> Iterator[None]:
-    """Stand a copy of the LoRA in the model's type in its place, or every step would cast it."""
-    own = [
-        (module, name, weight)
-        for module in policy.model.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if weight.requires_grad
-    ]
     try:
-        for module, name, weight in own:
-            setattr(module, name, nn.Parameter(weight.to(policy.model.dtype), requires_grad=False))
-        yield
+        graphs.stepper.reserve(room.places, room.slots)
+        _Batch(policy, settings, graphs, room, drafts, edited or [True] * len(drafts)).run()
     finally:
-        for module, name, weight in own:
-            setattr(module, name, weight)
+        graphs.stepper.release()
+        torch.cuda.empty_cache()
+        if isinstance(edit, Removal) and isinstance(graphs.edit, Removal):
+            edit.count(graphs.edit.take_count())
 
 
-class _Decoding:
-    """Each answer has a slot in every table. One more slot, never going, pads the batches."""
-
+class _Batch:
     def __init__(
-        self, policy: Policy, settings: Settings, drafts: Sequence[Draft], edit: Edit | None
+        self,
+        policy: Policy,
+        settings: Settings,
+        graphs: Graphs,
+        room: Room,
+        drafts: Sequence[Draft],
+        edited: Sequence[bool],
     ) -> None:
-        self.policy, self.settings, self.drafts, self.edit = policy, settings, drafts, edit
-        prompts = {p: index for index, p in enumerate(dict.fromkeys(d.prompt for d in drafts))}
-        limit, tensor = settings.max_answer_tokens, policy.tensor
-        uniforms = [np.resize(draft.uniforms, limit) for draft in drafts]
-        self.uniforms = tensor(np.stack([*uniforms, np.zeros(limit)]))
-        self.tokens = torch.zeros_like(self.uniforms, dtype=torch.int64)
-        self.logprobs = torch.zeros_like(self.uniforms, dtype=torch.float32)
-        self.forced = self.tokens - 1
-        self.limits = tensor([*(len(draft.uniforms) for draft in drafts), 0])
-        self.going = self.limits > 0
-        self.last = tensor([*(draft.prompt.tokens[-1] for draft in drafts), 0])
-        self.origins = tensor(
-            [*([prompts[d.prompt], len(d.prompt.tokens) - 1] for d in drafts), [0, 0]]
-        )
-        self.position = tensor([0])
-        self.stops = tensor([-1, *policy.stop_tokens])
-        # Room for two at least: one would be compiled apart.
-        self.prompts = self._cache(
-            max(2, len(prompts)), max(len(prompt.tokens) for prompt in prompts)
-        )
-        self._prefill(list(prompts))
-        self.answers = self._cache(len(drafts), limit)
-
-    def _cache(self, count: int, positions: int) -> list[Tensor]:
-        config, model = self.policy.config, self.policy.model
-        shape = 2, count, config.num_key_value_heads, positions, fast.head_size(config)
-        return [
-            torch.empty(shape, dtype=model.dtype, device=model.device) for _ in self.policy.blocks
-        ]
-
-    def _prefill(self, prompts: Sequence[Prompt]) -> None:
-        """Each prompt once, up to its last token, and with the trainer's own rounding."""
-        policy, together = self.policy, max(1, 4096 // self.prompts[0].shape[3])
-
-        def store(block: int, keys: Tensor, values: Tensor) -> None:
-            for cache, new in zip(self.prompts[block], (keys, values), strict=True):
-                cache[owners, :, positions] = new
-
-        for first in range(0, len(prompts), together):
-            texts = [prompt.tokens[:-1] for prompt in prompts[first : first + together]]
-            cells = [(first + n, *at) for n, text in enumerate(texts) for at in enumerate(text)]
-            if cells:
-                owners, positions, ids = map(policy.tensor, zip(*cells, strict=True))
-                lengths = [(len(text), ()) for text in texts]
-                attends = [packed.attention_for(lengths, ids.device, policy.model.dtype)]
-                attends *= len(policy.blocks)
-                fast.forward(policy, ids, positions, attends, None, ids < 0, store)
+        self.policy, self.settings, self.graphs, self.room = policy, settings, graphs, room
+        self.prompts: list[Prompt] = []
+        self.waiting: deque[_Row] = deque()
+        for draft, flag in zip(drafts, edited, strict=True):
+            if draft.prompt not in self.prompts[-1:]:
+                self.prompts.append(draft.prompt)
+            self.waiting.append(_Row(draft, flag, len(self.prompts) - 1))
+        self.unfinished = Counter(row.run for row in self.waiting)
+        self.live: list[_Row] = []
+        self.free_rows, self.free_prompts = [*range(room.rows)], [*range(room.rows, room.slots)]
+        self.prompt_slots: list[int] = []  # Of each run whose prompt has been read.
 
     def run(self) -> None:
-        with _cast_adapter(self.policy):
-            self._run()
+        while self.live or self.waiting:
+            self._admit()
+            steps = min(STRETCH, *map(self._steps_until_due, self.live))
+            written = self.graphs.run(self.policy, self.settings, *self._tables(), steps)
+            for row, tokens, logprobs in zip(self.live, *written, strict=False):
+                self._hand_over(row, tokens, logprobs)
+            self.live = [row for row in self.live if not row.draft.ended]
 
-    def _run(self) -> None:
-        done, size, limit = 0, 0, self.settings.max_answer_tokens
-        while live := [slot for slot, draft in enumerate(self.drafts) if not draft.ended]:
-            chosen = self.policy.tensor(
-                live + [len(self.drafts)] * (_padded(len(live)) - len(live))
-            )
-            budget = self.settings.think_budget
-            until = min(done + LOOK_EVERY, budget if done < budget else limit, limit)
-            steps = until - done
-            if len(chosen) != size:
-                slots, size = chosen, len(chosen)
-                self._step(slots)  # Outside a graph, so that kernels compile and load.
-                step, steps = self._captured(slots), steps - 1
-            slots.copy_(chosen)
-            for _ in range(steps):
-                step()
-            self._hand_over(live, done, until)
-            done = until
+    def _steps_until_due(self, row: _Row) -> int:
+        """The host must see an answer that reaches its think budget, to say what is forced."""
+        written, budget = len(row.draft.tokens), row.draft.budget
+        return (budget if written < budget else self.settings.max_answer_tokens) - written
 
-    def _captured(self, slots: Tensor) -> Callable[[], None]:
-        if not slots.is_cuda:
-            return functools.partial(self._step, slots)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            self._step(slots)
-        return graph.replay
-
-    def _step(self, slots: Tensor) -> None:
-        policy, now = self.policy, (slots, self.position)
-        going, origins = self.going[slots], self.origins[slots]
-        rows = torch.cat([slots.where(going, -1)[:, None], origins], 1)
-        caches = [
-            Cached(*each, rows, now[1]) for each in zip(self.prompts, self.answers, strict=True)
-        ]
-        positions = origins[:, 1] + self.position
-        hidden = fast.forward(policy, self.last[slots], positions, caches, self.edit, going)
-        scores = (policy.head(hidden).float() / self.settings.temperature).log_softmax(-1)
-        drawn = draw_fused(scores.exp(), self.uniforms[now], self.settings.top_p)
-        tokens = drawn.where((forced := self.forced[now]) < 0, forced)
-        self.tokens[now], self.logprobs[now] = tokens, scores.gather(1, tokens[:, None])[:, 0]
-        self.last[slots] = tokens
-        self.position += 1
-        stopped = (tokens[:, None] == self.stops).any(1) | (self.position >= self.limits[slots])
-        self.going[slots] = going & ~stopped
-
-    def _hand_over(self, live: Sequence[int], start: int, end: int) -> None:
-        tokens, logprobs = (table[:, start:end].tolist() for table in (self.tokens, self.logprobs))
-        for slot in live:
-            draft = self.drafts[slot]
-            for token, logprob in zip(tokens[slot], logprobs[slot], strict=True):
-                if draft.ended:
+    def _admit(self) -> None:
+        admitted = []
+        while self.waiting and self.free_rows:
+            if self.waiting[0].run == len(self.prompt_slots):
+                if not self.free_prompts:
                     break
-                if math.isnan(logprob):
-                    raise OfftargetError(NOT_FINITE)
-                draft.add(token, logprob)
-            if end == draft.budget and draft.forced:
-                closing = list(draft.forced.values())[: self.forced.shape[1] - end]
-                self.forced[slot, end : end + len(closing)] = self.policy.tensor(closing)
+                self._read_prompts()
+            admitted.append(row := self.waiting.popleft())
+            row.slot = self.free_rows.pop()
+        if admitted:
+            slots = [(row.slot, self.prompt_slots[row.run]) for row in admitted]
+            self.graphs.stepper.begin(*self.policy.tensor(slots).T)
+        self.live += admitted
+
+    def _read_prompts(self) -> None:
+        """Several of the next prompts, up to their last tokens, with the trainer's own rounding."""
+        policy, stepper, first = self.policy, self.graphs.stepper, len(self.prompt_slots)
+        most = min(len(self.free_prompts), _PROMPT_TOKENS_AT_ONCE // self.room.prompt_length or 1)
+        texts = {self.free_prompts.pop(): p.tokens[:-1] for p in self.prompts[first : first + most]}
+        self.prompt_slots += texts
+        if empty := [slot for slot, text in texts.items() if not text]:
+            stepper.begin(policy.tensor(empty), None)
+        if lengths := {slot: len(text) for slot, text in texts.items() if text}:
+            places = np.concatenate([self.room.start(s) + np.arange(n) for s, n in lengths.items()])
+            tables = map(policy.tensor, (places, [*lengths], [*lengths.values()]))
+            ids = [token for text in texts.values() for token in text]
+            keep = functools.partial(stepper.keep, *tables)
+            fast.forward(policy, ids, [(length, ()) for length in lengths.values()], keep=keep)
+
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """As `Graphs.run` takes them. The rows that pad the batch are all 0, and so idle."""
+        size, tile = padded(len(self.live)), self.graphs.stepper.tile_rows
+        table = np.zeros((len(FIELDS) + STRETCH, size), np.int64)
+        uniforms, forced = np.zeros((STRETCH, size)), table[len(FIELDS) :]
+        drafts, prompts = (
+            [r.draft for r in self.live],
+            [self.prompt_slots[r.run] for r in self.live],
+        )
+        starts, end = [], 0
+        for _, same in groupby(row.run for row in self.live):
+            starts += range(end, end := end + len(list(same)), tile)
+        fields = {
+            "going": [1] * len(drafts),
+            "slot": [row.slot for row in self.live],
+            "prompt": [self.room.start(slot) for slot in prompts],
+            "prompt_length": [len(draft.prompt.tokens) - 1 for draft in drafts],
+            "answer": [self.room.start(row.slot) for row in self.live],
+            "written": [len(draft.tokens) for draft in drafts],
+            "tile_start": starts,
+            "tile_size": np.diff([*starts, end]).tolist(),
+            "tiles": [len(starts)],
+            "last": [(draft.tokens or draft.prompt.tokens)[-1] for draft in drafts],
+            "limit": [len(draft.uniforms) for draft in drafts],
+            "edited": [row.edited for row in self.live],
+        }
+        for line, name in zip(table, FIELDS, strict=False):
+            line[: len(fields[name])] = fields[name]
+        forced[:] = -1
+        for index, draft in enumerate(drafts):
+            written = len(draft.tokens)
+            draws = draft.uniforms[written : written + STRETCH]
+            uniforms[: len(draws), index] = draws
+            if draft.forced:
+                forced[:, index] = [draft.forced.get(written + n, -1) for n in range(STRETCH)]
+        return table, uniforms
+
+    def _hand_over(self, row: _Row, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if math.isnan(logprob):
+                raise OfftargetError(NOT_FINITE)
+            row.draft.add(token, logprob)
+            if row.draft.ended:
+                self.free_rows.append(row.slot)
+                self.unfinished[row.run] -= 1
+                if not self.unfinished[row.run]:
+                    self.free_prompts.append(self.prompt_slots[row.run])
+                return

@@ -1,0 +1,109 @@
+"""What the fast path reads off a transformers model: each block's projections and constants."""
+
+from typing import Any, NamedTuple
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from offtarget.kernels.decoding import Attention, Recurrence
+from offtarget.kernels.lora import Adapted
+from offtarget.policy import tinker
+
+RECURRENT = "qwen3_5_text"
+
+
+class Block(NamedTuple):
+    """`inputs` are q, k and v, and in a recurrent block also the gate, the rate and the decay.
+
+    Outside Tinker's layout a recurrent block's q, k and v are one projection.
+    """
+
+    mixer_gain: Tensor
+    inputs: tuple[nn.Module, ...]
+    mixer: Attention | Recurrence
+    output: nn.Module
+    mlp_gain: Tensor
+    gate_and_up: tuple[nn.Module, ...]
+    down: nn.Module
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def gain(norm: Any, config: Any) -> Tensor:
+    """Qwen3.5 stores a gain less 1."""
+    return norm.weight.float() + 1 if config.model_type == RECURRENT else norm.weight.float()
+
+
+def read(model: Any) -> list[Block]:
+    config, blocks = model.config.get_text_config(), []
+    pairs = len(model.base_model.rotary_emb.inv_freq)
+    for block in model.base_model.layers:
+        own = getattr(block, "linear_attn", None)
+        blocks.append(
+            Block(
+                gain(block.input_layernorm, config),
+                *(_recurrence(own, config) if own else _attention(block.self_attn, config, pairs)),
+                gain(block.post_attention_layernorm, config),
+                (block.mlp.gate_proj, block.mlp.up_proj),
+                block.mlp.down_proj,
+            )
+        )
+    return blocks
+
+
+def _attention(own: Any, config: Any, pairs: int) -> tuple[tuple, Attention | Recurrence, Any]:
+    normed = hasattr(own, "q_norm")
+    mixer = Attention(
+        heads=config.num_attention_heads,
+        key_heads=config.num_key_value_heads,
+        size=head_size(config),
+        pairs=pairs,
+        gated=config.model_type == RECURRENT,
+        epsilon=config.rms_norm_eps,
+        query_gain=gain(own.q_norm, config) if normed else None,
+        key_gain=gain(own.k_norm, config) if normed else None,
+    )
+    return (own.q_proj, own.k_proj, own.v_proj), mixer, own.o_proj
+
+
+def _recurrence(own: Any, config: Any) -> tuple[tuple, Attention | Recurrence, Any]:
+    channels = tinker.PARTS if hasattr(own, tinker.PARTS[0]) else [tinker.FUSED]
+    names = *channels, "in_proj_z", "in_proj_b", "in_proj_a"
+    mixer = Recurrence(
+        heads=config.linear_num_value_heads,
+        key_heads=config.linear_num_key_heads,
+        size=config.linear_value_head_dim,
+        key_size=config.linear_key_head_dim,
+        epsilon=config.rms_norm_eps,
+        taps=own.conv1d.weight[:, 0].T.float().contiguous(),
+        gain=own.norm.weight.float(),
+        steepness=own.A_log.float().exp(),
+        offset=own.dt_bias.float(),
+    )
+    return tuple(getattr(own, name) for name in names), mixer, own.out_proj
+
+
+def adapted(module: Any) -> Adapted | None:
+    """A projection's weight and LoRA, if it has one."""
+    if not isinstance(module, LoraLinear):
+        return None
+    down, up = (half["default"].weight for half in (module.lora_A, module.lora_B))
+    return Adapted(module.weight, down, up, module.scaling["default"])  # type: ignore[arg-type]
+
+
+class Rotary:
+    """The tables that `pointwise.rotated` takes. On text, Qwen3.5's three axes are one."""
+
+    def __init__(self, model: Any) -> None:
+        own, size = model.base_model.rotary_emb, head_size(model.config.get_text_config())
+        speeds = torch.cat([-own.inv_freq, own.inv_freq]).float()
+        self.speeds = pad(speeds, (0, size - len(speeds)))
+        self.scales = torch.where(self.speeds == 0, 1.0, float(own.attention_scaling))
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = positions[:, None] * self.speeds
+        return angles.cos() * self.scales, angles.sin() * self.scales
