@@ -61,7 +61,8 @@ def test_the_stream_absorbs_a_product(adds, dtype):
 @each_dtype
 def test_the_activation(dtype):
     product = make_product([100, 100], dtype)
-    assert close(products_triton.swiglu(product), products.swiglu(product), TOLERANCES[dtype])
+    ours, plain = (each.swiglu(product, dtype) for each in (products_triton, products))
+    assert close(ours, plain, TOLERANCES[dtype])
 
 
 @each_dtype
@@ -113,10 +114,10 @@ def test_the_recurrence_updates_only_its_own_slots(heads, key_heads, size, key_s
     constants = random(4, sum(widths[:3])), random(size), random(heads).exp() / 9, random(heads)
     own = Recurrence(heads, key_heads, size, key_size, 1e-3, *constants)
     rows = make_rows(going=[1, 0, 1], slot=[3, 1, 0], prompt_length=[5, 5, 0], written=[2, 2, 9])
-    before = random(4, *own.taps.shape, dtype=dtype), random(4, heads, key_size, size)
+    before = random(4, *own.taps.shape), random(4, heads, key_size, size)
     product, stores = make_product(widths, dtype), [list(map(stored, before)) for _ in range(2)]
-    ours = recurrence_triton.recur(product, own, rows, *stores[0])
-    assert close(ours, decoding.recur(product, own, rows, *stores[1]), TOLERANCES[dtype])
+    ours = recurrence_triton.recur(product, own, rows, *stores[0], dtype)
+    assert close(ours, decoding.recur(product, own, rows, *stores[1], dtype), TOLERANCES[dtype])
     for first, second, old in zip(*stores, before, strict=True):
         assert close(first.tensor, second.tensor, TOLERANCES[dtype])
         assert torch.equal(first.tensor[1:3], old[1:3])

@@ -7,7 +7,7 @@ from helpers import close
 from offtarget.kernels import delta_rule, logprobs, lora, nucleus, packed, removal
 
 pytest.importorskip("triton")
-from offtarget.kernels import nucleus_triton, removal_triton
+from offtarget.kernels import nucleus_triton, packed_triton, removal_triton
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5} | ({torch.bfloat16: 1e-2} if DEVICE.type == "cuda" else {})
@@ -82,30 +82,38 @@ def test_the_nucleus_needs_no_sort(size, mean, top_p, dtype):
     assert 0 <= token[0] < size and logprob.isnan()
 
 
-def test_copied_keys_give_their_gradient_back():
-    layout = packed.Varlen.of(GROUPS, DEVICE)
-    keys, probe = random(297, 2, 4).requires_grad_(), random(len(layout.spread), 2, 4)
-    assert close(layout.gathered(probe), torch.autograd.grad(keys[layout.spread], keys, probe)[0])
-    seen = torch.zeros(297, 297, dtype=torch.bool, device=DEVICE)
-    queries, starts = layout.query_starts.tolist(), layout.key_starts.tolist()
-    for first, end, key_start, key_end in zip(
-        queries, queries[1:], starts, starts[1:], strict=False
-    ):
-        for query in range(first, end):
-            seen[query, layout.spread[key_start : key_end - (end - 1 - query)]] = True
-    assert torch.equal(seen, packed.Masked.of(GROUPS, DEVICE, torch.float32).bias == 0)
-
-
-@on_gpu
-def test_flash_attention_equals_the_square_mask_and_replays():
-    inputs = [random(297, h, 64, dtype=torch.bfloat16).requires_grad_() for h in (4, 2, 2)]
-    probe = random(297, 4, 64)
-    ours, again = (packed.Varlen.of(GROUPS, DEVICE)(*inputs, 0.1).float() for _ in range(2))
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size"),
+    [
+        (3, 1, 16),
+        *(pytest.param(*own, marks=on_gpu) for own in [(9, 3, 64), (32, 8, 128), (16, 4, 256)]),
+    ],
+)
+def test_tiled_attention_equals_the_square_mask_and_replays(heads, key_heads, size, monkeypatch):
+    monkeypatch.setattr(packed_triton, "_LONGEST_SWEEP", 100)
+    counts, dtype = (heads, key_heads, key_heads), list(TOLERANCES)[-1]
+    inputs = [random(297, count, size, dtype=dtype).requires_grad_() for count in counts]
+    ours, again = (packed_triton.Tiled(GROUPS, DEVICE)(*inputs, 0.1).float() for _ in range(2))
     plain = packed.Masked.of(GROUPS, DEVICE, torch.float32)(*(x.float() for x in inputs), 0.1)
-    assert close(ours, plain, 1e-2)
+    assert close(ours, plain, TOLERANCES[dtype])
+    probe = random(297, heads, size)
     first, second, exact = (torch.autograd.grad(x, inputs, probe) for x in (ours, again, plain))
-    assert all(close(*pair, 1e-2) for pair in zip(first, exact, strict=True))
+    assert all(close(*pair, TOLERANCES[dtype]) for pair in zip(first, exact, strict=True))
     assert all(map(torch.equal, first, second))
+
+
+def test_a_wide_projection_keeps_what_bf16_would_round_away():
+    inputs, weight = random(9, 64).requires_grad_(), random(40, 64, dtype=torch.bfloat16)
+    leaves = (
+        inputs,
+        weight.requires_grad_(),
+        *(random(*s).requires_grad_() for s in [(4, 64), (40, 4)]),
+    )
+    ours = lora.project_wide(inputs, weight, lora.Adapted(*leaves[1:], 0.5))
+    plain, probe = inputs @ (weight + 0.5 * leaves[3] @ leaves[2]).T, random(9, 40)
+    assert close(ours, plain, 2e-5)
+    gradients = [torch.autograd.grad(out, leaves, probe) for out in (ours, plain)]
+    assert all(close(*pair, 1e-2) for pair in zip(*gradients, strict=True))
 
 
 @each_dtype
@@ -139,7 +147,8 @@ def token_by_token(query, key, value, decay, rate, texts):
 
 @each_dtype
 def test_the_chunked_delta_rule_equals_the_recurrence_and_replays(dtype):
-    key_heads, size = (16, 128) if dtype == torch.bfloat16 else (2, 8)
+    key_heads, size = (16, 128) if DEVICE.type == "cuda" else (2, 8)
+    tolerance = max(TOLERANCES[dtype], 3e-3 * (DEVICE.type == "cuda"))  # TF32
     texts, heads = delta_rule.Texts.of([130, 1, 64, 5], DEVICE), 2 * key_heads
     query, key = torch.nn.functional.normalize(random(2, 200, key_heads, size, dtype=dtype), dim=-1)
     gates = -random(200, heads).exp() / 20, random(200, heads).sigmoid()
@@ -149,9 +158,9 @@ def test_the_chunked_delta_rule_equals_the_recurrence_and_replays(dtype):
     ]
     (ours, states), (again, _) = (delta_rule.chunked(*inputs, texts) for _ in range(2))
     (plain, plain_states), probe = token_by_token(*inputs, texts), random(200, heads, size)
-    assert close(ours, plain, TOLERANCES[dtype]) and close(states, plain_states, TOLERANCES[dtype])
+    assert close(ours, plain, tolerance) and close(states, plain_states, tolerance)
     first, second, exact = (
         torch.autograd.grad(out.float(), inputs, probe) for out in (ours, again, plain)
     )
-    assert all(close(*pair, 2 * TOLERANCES[dtype]) for pair in zip(first, exact, strict=True))
+    assert all(close(*pair, 2 * tolerance) for pair in zip(first, exact, strict=True))
     assert all(map(torch.equal, first, second))

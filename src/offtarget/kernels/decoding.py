@@ -100,17 +100,19 @@ def attend(
     return (out * gate.sigmoid() if own.gated else out).flatten(1).to(past.dtype)
 
 
-def recur(product: Product, own: Recurrence, rows: Rows, recent: Store, states: Store) -> Tensor:
+def recur(
+    product: Product, own: Recurrence, rows: Rows, recent: Store, states: Store, dtype: torch.dtype
+) -> Tensor:
     """From the product of q, k, v, the gate, the rate and the decay to [rows, heads * size].
 
     recent: [slots, width, channels], the convolution's inputs, position p's at p % width;
-    states: [slots, heads, key size, size] in fp32. Both are updated in place.
+    states: [slots, heads, key size, size]. Both are in fp32, and are updated in place.
     """
     *channels, gate, rate, decay = product.parts()
     going = rows.going.bool()
     slots, keys = rows.slot[going], own.key_heads * own.key_size
     position, width = (rows.prompt_length + rows.written)[going], len(own.taps)
-    recent.tensor[slots, position % width] = torch.cat(channels, 1)[going].to(recent.tensor)
+    recent.tensor[slots, position % width] = torch.cat(channels, 1)[going]
     places = (position[:, None] + 1 + torch.arange(width).to(position)) % width
     window = recent.tensor[slots[:, None], places]
     query, key, value = silu((window * own.taps).sum(1)).tensor_split([keys, 2 * keys], 1)
@@ -125,7 +127,7 @@ def recur(product: Product, own: Recurrence, rows: Rows, recent: Store, states: 
     states.tensor[slots] = state = state + key.mT * missing * rate[going, :, None, None].sigmoid()
     heads = pointwise.normed(query @ state * own.key_size**-0.5, own.gain, own.epsilon)
     out = torch.zeros_like(gate).index_put((going,), heads.flatten(1)) * silu(gate)
-    return out.to(product.up.dtype)
+    return out.to(dtype)
 
 
 def _listed(rows: Rows) -> list[list[int]]:

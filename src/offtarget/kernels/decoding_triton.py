@@ -13,10 +13,10 @@ from torch import Tensor
 
 from offtarget.kernels.decoding import Attention, Rows, Store
 from offtarget.kernels.products import TILE, Product
-from offtarget.kernels.products_triton import ROWS, Source, read, source_of
+from offtarget.kernels.products_triton import EARLY, ROWS, Source, read, source_of, take_turn
 
-_PROGRAMS, _MOST_SPLITS, _TILES_AT_ONCE = 1024, 8, 32
-_BLOCK_BYTES, _STAGES, _WARPS = 16384, 3, 4
+_PROGRAMS, _MOST_SPLITS, _TILES_AT_ONCE = 512, 8, 32
+_BLOCK_BYTES = 16384
 
 
 @triton.jit
@@ -43,6 +43,7 @@ def _rotate(
     PAIRS: tl.constexpr,
 ) -> None:
     """A program has one head, counted through the queries', the keys' and the values'."""
+    take_turn()
     head, rows = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, SIZE)[None, :]
     first = head * SIZE
@@ -134,6 +135,7 @@ def _attend(
     BLOCK: tl.constexpr,
 ) -> None:
     """The first programs share out the tiles' prompts in `lanes`, and the rest have an answer."""
+    take_turn()
     program, parts = tl.program_id(1), prompt_splits + splits
     buffers = queries, located(address, queries.dtype.element_ty), means, sums, scale
     if program < lanes * prompt_splits:
@@ -169,6 +171,7 @@ def _merge(
     PARTS: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
+    take_turn()
     index, columns = tl.program_id(0) * 4 + tl.arange(0, 4), tl.arange(0, SIZE)
     part = tl.arange(0, PARTS)[None, :]
     places, real = index[:, None] * parts + part, part < parts
@@ -191,10 +194,15 @@ def attend(
     _rotate[heads + 2 * key_heads, count // TILE](
         *(source_of(product), own.query_gain, own.key_gain, cos, sin, rows, cache.address),
         *(queries, gates, own.epsilon, heads, key_heads, size, pairs),
+        launch_pdl=EARLY,
     )
 
     splits = min(_MOST_SPLITS, triton.cdiv(_PROGRAMS, count * key_heads))
-    lanes, prompt_splits, sharing = min(count, _TILES_AT_ONCE), 2 + splits // 4, heads // key_heads
+    lanes, prompt_splits, sharing = (
+        min(count, _TILES_AT_ONCE),
+        min(4, 1 + splits),
+        heads // key_heads,
+    )
     parts = prompt_splits + splits
     means, sums = cos.new_empty(count, heads, parts, size), cos.new_empty(count, heads, parts)
     _attend[key_heads, lanes * prompt_splits + count * splits](
@@ -203,12 +211,12 @@ def attend(
         # 16 queries make the smallest matrix product.
         *(max(16, triton.next_power_of_2(each * sharing)) for each in (own.tile_rows, 1)),
         *(sharing, key_heads, size, min(64, _BLOCK_BYTES // size // queries.element_size())),
-        num_stages=_STAGES,
-        num_warps=_WARPS,
+        launch_pdl=EARLY,
     )
 
     out = torch.empty_like(queries)
     _merge[(count * heads // 4,)](
-        means, sums, gates, rows.going, out, parts, heads, triton.next_power_of_2(parts), size
+        *(means, sums, gates, rows.going, out, parts, heads, triton.next_power_of_2(parts), size),
+        launch_pdl=EARLY,
     )
     return out

@@ -22,7 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 log = logging.getLogger(__name__)
 
 # fla would time its kernels' variants in each process, and they add in different orders, so a
-# resumed run would not replay. These are from its own lists: block sizes, warps and stages.
+# resumed run would not replay. These, for Hopper, are from its own lists: sizes, warps, stages.
 _VARIANTS: dict[str, tuple[dict[str, int], int, int]] = {
     "utils.cumsum:chunk_local_cumsum_scalar_kernel": ({}, 2, 3),
     "gated_delta_rule.chunk_fwd_intra:{}_fwd_kernel_intra_sub_chunk": ({"BK": 64}, 1, 2),
@@ -62,7 +62,7 @@ class Texts:
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "Texts":
         bounds = torch.tensor([0, *accumulate(lengths)])
-        return cls(list(lengths), bounds.to(device), bounds)
+        return cls(list(lengths), bounds.to(device, non_blocking=True), bounds)
 
 
 def plain(
@@ -79,8 +79,8 @@ def plain(
 def chunked(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor, texts: Texts
 ) -> tuple[Tensor, Tensor]:
-    """As `plain`, by fla's kernels in bf16. In fp32 they would multiply in TF32."""
-    if not (query.is_cuda and query.dtype == torch.bfloat16 and (kernel := _fla())):
+    """As `plain`, by fla's kernels on a GPU. They multiply fp32 inputs in TF32."""
+    if not (query.is_cuda and (kernel := _fla())):
         return plain(query, key, value, decay, rate, texts)
     out, states = kernel(
         *(each[None] for each in (query, key, value, decay, rate)),
@@ -99,6 +99,8 @@ def _fla() -> Callable[..., tuple[Tensor, Tensor]] | None:
     import triton
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+    if torch.cuda.get_device_capability()[0] != 9:
+        return chunk_gated_delta_rule
     for path, (sizes, warps, stages) in _VARIANTS.items():
         module, name = path.format("chunk_gated_delta_rule").split(":")
         kernel = getattr(importlib.import_module(f"fla.ops.{module}"), name)

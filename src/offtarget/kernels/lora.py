@@ -51,11 +51,42 @@ class _Project(torch.autograd.Function):
         of_inputs = of_low @ down
         for gradient, weight in zip(gradients, ctx.weights, strict=True):
             of_inputs.addmm_(gradient, weight)
+        of_downs = wide_product(of_low.T, inputs.T).split(ctx.ranks)
         of_ups = (
-            _scaled((each.T @ own).float(), scale)
+            _scaled(wide_product(each.T, own.T), scale)
             for each, own, scale in zip(gradients, low.split(ctx.ranks, 1), ctx.scales, strict=True)
         )
-        return of_inputs, None, None, *(of_low.T @ inputs).float().split(ctx.ranks), *of_ups
+        return of_inputs, None, None, *of_downs, *of_ups
+
+
+def wide_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T` in fp32. Against bf16 weights, fp32 inputs go as two bf16 terms."""
+    if not inputs.is_cuda or weight.dtype == torch.float32:
+        return inputs.float() @ weight.float().T
+    high = inputs.to(weight.dtype)
+    product = torch.mm(high, weight.T, out_dtype=torch.float32)
+    if inputs.dtype == weight.dtype:
+        return product
+    return product.add_(wide_product((inputs - high).to(weight.dtype), weight))
+
+
+def project_wide(inputs: Tensor, weight: Tensor, own: Adapted | None) -> Tensor:
+    """From fp32 to fp32, through a weight in bf16 and its LoRA, if it has one."""
+    product = _Wide.apply(inputs, weight)
+    return product.addmm(inputs @ own.down.T, own.up.T, alpha=own.scale) if own else product
+
+
+class _Wide(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return wide_product(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        of_weight = gradient.T @ inputs if ctx.needs_input_grad[1] else None
+        return gradient.to(weight.dtype) @ weight, of_weight
 
 
 def _scaled(tensor: Tensor, scale: float) -> Tensor:

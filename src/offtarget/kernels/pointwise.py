@@ -22,8 +22,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.cache
     def compiled() -> Callable[..., Any]:
         options: dict[str, Any] = {"deterministic": True}  # Kernels are not chosen by timing them.
-        whole = torch.compile(function, fullgraph=True, dynamic=False, options=options)
-        return torch._dynamo.config.patch(recompile_limit=64)(whole)
+        return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     @functools.wraps(function)
     def call(*rows: Tensor, **constants: Any) -> Any:
@@ -32,6 +31,8 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*rows, **constants)
         for each in rows:
             torch._dynamo.mark_dynamic(each, 0, hint_override=_TYPICAL_TOKENS)
+        # Each width and type is a compilation, with gradients and without.
+        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
         return compiled()(*rows, **constants)
 
     return call

@@ -50,6 +50,6 @@ def absorb(
     return hidden, (hidden * gain).to(dtype), hidden.square().mean(1, keepdim=True) + epsilon
 
 
-def swiglu(product: Product) -> Tensor:
+def swiglu(product: Product, dtype: torch.dtype) -> Tensor:
     gate, up = product.parts()
-    return (silu(gate) * up).to(product.up.dtype)
+    return (silu(gate) * up).to(dtype)

@@ -11,6 +11,9 @@ from offtarget.kernels.products import TILE, Product
 
 ROWS = tl.constexpr(TILE)
 BLOCK = 64
+# From Hopper on, a kernel can be launched while the one before it still runs.
+EARLY = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+_EARLY = tl.constexpr(EARLY)
 
 
 class Source(NamedTuple):
@@ -35,6 +38,14 @@ def source_of(product: Product) -> Source:
     # Triton 3.6 takes no None in a tuple.
     optional = (raw if each is None else each for each in (bias, squares))
     return Source._make([raw, up, *optional, *map(tl.constexpr, sizes)])
+
+
+@triton.jit
+def take_turn() -> None:
+    """A kernel that is launched `EARLY` calls this before it touches memory."""
+    if _EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -73,6 +84,7 @@ def _absorb(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     piece, pieces = tl.program_id(0), tl.num_programs(0)
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     columns = piece * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -92,21 +104,34 @@ def absorb(
     total, squares = torch.empty_like(hidden), hidden.new_empty(rows, triton.cdiv(width, BLOCK))
     source = source_of(product) if product else None
     _absorb[squares.shape[1], rows // TILE](
-        hidden, source, gain, total, out, squares, epsilon, bool(product), width, BLOCK
+        hidden,
+        source,
+        gain,
+        total,
+        out,
+        squares,
+        epsilon,
+        bool(product),
+        width,
+        BLOCK,
+        launch_pdl=EARLY,
     )
     return total, out, squares
 
 
 @triton.jit
 def _swiglu(source: Source, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    take_turn()
     first, rows = tl.program_id(0) * BLOCK, tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     gate, up = read(source, rows, first, BLOCK), read(source, rows, WIDTH + first, BLOCK)
     columns = first + tl.arange(0, BLOCK)[None, :]
     tl.store(out + rows[:, None] * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
 
 
-def swiglu(product: Product) -> Tensor:
+def swiglu(product: Product, dtype: torch.dtype) -> Tensor:
     rows, width = len(product.raw), product.bounds[1]
-    out = product.up.new_empty(rows, width)
-    _swiglu[triton.cdiv(width, BLOCK), rows // TILE](source_of(product), out, width, BLOCK)
+    out = product.up.new_empty(rows, width, dtype=dtype)
+    _swiglu[triton.cdiv(width, BLOCK), rows // TILE](
+        source_of(product), out, width, BLOCK, launch_pdl=EARLY
+    )
     return out

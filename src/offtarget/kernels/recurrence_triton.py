@@ -9,11 +9,9 @@ from offtarget.kernels import pointwise
 from offtarget.kernels.decoding import Recurrence, Rows, Store
 from offtarget.kernels.decoding_triton import located
 from offtarget.kernels.products import TILE, Product
-from offtarget.kernels.products_triton import BLOCK, ROWS, Source, read, source_of
+from offtarget.kernels.products_triton import BLOCK, EARLY, ROWS, Source, read, source_of, take_turn
 
 _L2_EPSILON = tl.constexpr(pointwise.L2_EPSILON)
-# So that two programs share a multiprocessor, and one loads while the other adds.
-_WARPS = 4
 
 
 @triton.jit
@@ -29,17 +27,18 @@ def _convolve(
     BLOCK: tl.constexpr,
 ) -> None:
     """The outputs after the convolution's channels pass through."""
+    take_turn()
     first, rows = tl.program_id(0) * BLOCK, tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     columns = first + tl.arange(0, BLOCK)[None, :]
     inside = columns < CHANNELS
     own = inside & (tl.load(table.going + rows) > 0)[:, None]
     slots = tl.load(table.slot + rows)[:, None]
     position = (tl.load(table.prompt_length + rows) + tl.load(table.written + rows))[:, None]
-    recent = located(address, source.up.dtype.element_ty) + slots * WIDTH * CHANNELS + columns
+    recent = located(address, tl.float32) + slots * WIDTH * CHANNELS + columns
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for tap in tl.static_range(WIDTH - 1):
         earlier = tl.load(recent + (position + 1 + tap) % WIDTH * CHANNELS, own, 0)
-        total += earlier.to(tl.float32) * tl.load(taps + tap * CHANNELS + columns, inside, 0)
+        total += earlier * tl.load(taps + tap * CHANNELS + columns, inside, 0)
     values = read(source, rows, first, BLOCK)
     tl.store(recent + position % WIDTH * CHANNELS, values, own)
     total += values * tl.load(taps + (WIDTH - 1) * CHANNELS + columns, inside, 0)
@@ -63,6 +62,7 @@ def _recur(
     KEY_SIZE: tl.constexpr,
 ) -> None:
     """A program is one row's one head."""
+    take_turn()
     head, row = tl.program_id(0), tl.program_id(1)
     down, across = tl.arange(0, KEY_SIZE), tl.arange(0, SIZE)
     result, slot = tl.zeros((SIZE,), tl.float32), tl.load(table.slot + row)
@@ -90,17 +90,20 @@ def _recur(
     tl.store(out + (row * HEADS + head) * SIZE + across, result)
 
 
-def recur(product: Product, own: Recurrence, rows: Rows, recent: Store, states: Store) -> Tensor:
+def recur(
+    product: Product, own: Recurrence, rows: Rows, recent: Store, states: Store, dtype: torch.dtype
+) -> Tensor:
     count, outputs, (width, channels) = len(product.raw), product.bounds[-1], own.taps.shape
     inputs = product.raw.new_empty(count, outputs, dtype=torch.float32)
     _convolve[triton.cdiv(outputs, BLOCK), count // TILE](
         *(source_of(product), own.taps, rows, recent.address, inputs),
         *(outputs, channels, width, BLOCK),
+        launch_pdl=EARLY,
     )
-    out = product.up.new_empty(count, own.heads * own.size)
+    out = product.up.new_empty(count, own.heads * own.size, dtype=dtype)
     _recur[own.heads, count](
         *(inputs, own.gain, own.steepness, own.offset, rows, states.address, out, own.epsilon),
         *(own.heads, own.key_heads, own.size, own.key_size),
-        num_warps=_WARPS,
+        launch_pdl=EARLY,
     )
     return out

@@ -17,7 +17,8 @@ RECURRENT = "qwen3_5_text"
 class Block(NamedTuple):
     """`inputs` are q, k and v, and in a recurrent block also the gate, the rate and the decay.
 
-    Outside Tinker's layout a recurrent block's q, k and v are one projection.
+    Outside Tinker's layout a recurrent block's q, k and v are one projection. `dtype` is the
+    type of the activations between its products.
     """
 
     mixer_gain: Tensor
@@ -27,6 +28,7 @@ class Block(NamedTuple):
     mlp_gain: Tensor
     gate_and_up: tuple[nn.Module, ...]
     down: nn.Module
+    dtype: torch.dtype
 
 
 def head_size(config: Any) -> int:
@@ -39,10 +41,12 @@ def gain(norm: Any, config: Any) -> Tensor:
 
 
 def read(model: Any) -> list[Block]:
-    config, blocks = model.config.get_text_config(), []
+    config, usual, blocks = model.config.get_text_config(), model.dtype, []
     pairs = len(model.base_model.rotary_emb.inv_freq)
     for block in model.base_model.layers:
         own = getattr(block, "linear_attn", None)
+        # Most of Qwen3.5's rounding error is its first block's, which the later ones magnify.
+        dtype = torch.float32 if own and not blocks else usual
         blocks.append(
             Block(
                 gain(block.input_layernorm, config),
@@ -50,6 +54,7 @@ def read(model: Any) -> list[Block]:
                 gain(block.post_attention_layernorm, config),
                 (block.mlp.gate_proj, block.mlp.up_proj),
                 block.mlp.down_proj,
+                dtype,
             )
         )
     return blocks

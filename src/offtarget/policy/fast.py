@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from offtarget.kernels import delta_rule, lora, packed, pointwise
@@ -68,15 +68,22 @@ class _Row:
     cos: Tensor
     sin: Tensor
     attend: packed.Attend
-    texts: delta_rule.Texts
+    rule: Callable[..., tuple[Tensor, Tensor]]
     epsilon: float
 
 
-def _project(inputs: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
-    parts = {module: part for module in modules if (part := blocks.adapted(module))}
-    outputs = lora.project(inputs, list(parts.values())) if parts else ()
-    done = {m: x if m.bias is None else x + m.bias for m, x in zip(parts, outputs, strict=True)}
-    return [done[module] if module in done else module(inputs) for module in modules]
+def _project(inputs: Tensor, modules: Sequence[Any]) -> list[Tensor]:
+    parts = [blocks.adapted(module) for module in modules]
+    weights = [own.weight if own else m.weight for m, own in zip(modules, parts, strict=True)]
+    if inputs.dtype != weights[0].dtype:
+        outputs = [lora.project_wide(inputs, *each) for each in zip(weights, parts, strict=True)]
+    else:
+        joined = iter(lora.project(inputs, [*filter(None, parts)]) if any(parts) else ())
+        outputs = [
+            next(joined) if own else inputs @ weight.T
+            for weight, own in zip(weights, parts, strict=True)
+        ]
+    return [x if m.bias is None else x + m.bias for m, x in zip(modules, outputs, strict=True)]
 
 
 def _attention(inputs: list[Tensor], own: Attention, row: _Row, keep: Keep | None) -> Tensor:
@@ -107,9 +114,7 @@ def _recurrence(inputs: list[Tensor], own: Recurrence, row: _Row, keep: Keep | N
             strict=True,
         )
     )
-    mixed, states = delta_rule.chunked(
-        query, key, value, own.decays(decay), rate.float().sigmoid(), row.texts
-    )
+    mixed, states = row.rule(query, key, value, own.decays(decay), rate.float().sigmoid())
     if keep:
         keep(torch.cat(channels, 1), states)
     return pointwise.normed_and_gated(mixed, gate, gain=own.gain, epsilon=own.epsilon)
@@ -144,30 +149,35 @@ def forward(
     model, edits = policy.model, {each.block: each for each in each_of(edit)}
     spans = [span for n, own in lengths for span in [(0, n), *((n, n + m) for m in own)]]
     positions = policy.tensor(np.concatenate([np.arange(*span) for span in spans]))
+    texts = delta_rule.Texts.of([prompt + sum(own) for prompt, own in lengths], model.device)
+    rule = delta_rule.plain if model.dtype == torch.float32 else delta_rule.chunked
     row = _Row(
         positions,
         *blocks.Rotary(model)(positions),
         packed.attention_for(lengths, model.device, model.dtype),
-        delta_rule.Texts.of([prompt + sum(own) for prompt, own in lengths], model.device),
+        functools.partial(rule, texts=texts),
         policy.config.rms_norm_eps,
     )
     # Rounding the residual stream after every block would be most of bf16's error.
     hidden = model.get_input_embeddings()(policy.tensor(np.array(ids))).float()
-    change = nothing = torch.zeros_like(hidden, dtype=model.dtype)
-    recomputed = 0
-    if torch.is_grad_enabled():
-        recomputed = blocks_to_recompute(policy, len(ids))
-        # Or the first block would be compiled apart.
-        hidden, _ = hidden.requires_grad_(), nothing.requires_grad_()
+    training, change = torch.is_grad_enabled(), torch.zeros_like(hidden, dtype=model.dtype)
+    recomputed = blocks_to_recompute(policy, len(ids)) if training else 0
+
+    def zero(dtype: torch.dtype) -> Tensor:
+        # It asks for a gradient as any other change does, or its norm would be compiled apart.
+        return torch.zeros_like(hidden, dtype=dtype, requires_grad=training)
+
     for index, block in enumerate(blocks.read(model)):
+        if not index or change.dtype != block.dtype:
+            hidden, change = (hidden + change).requires_grad_(training), zero(block.dtype)
         call = functools.partial(_block, block, row, keep and functools.partial(keep, index))
         if index < recomputed:
             call = functools.partial(checkpoint, call, use_reentrant=False)
         hidden, change = call(hidden, change)
         if index in edits and mask is not None:
-            hidden, change = edits[index].masked(hidden + change, mask), nothing
+            hidden, change = edits[index].masked(hidden + change, mask), zero(block.dtype)
     gain = blocks.gain(model.base_model.norm, policy.config)
-    return pointwise.add_and_norm(hidden, change, gain=gain, epsilon=row.epsilon)[1]
+    return pointwise.add_and_norm(hidden, change, gain=gain, epsilon=row.epsilon)[1].to(model.dtype)
 
 
 def hidden(policy: "Policy", groups: Sequence[Group], edit: Edits) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn.functional import rms_norm
 
 from offtarget.kernels import decoding, nucleus, products
 from offtarget.kernels.decoding import Attention, Rows, Store
+from offtarget.kernels.lora import wide_product
 from offtarget.kernels.products import TILE, Product
 from offtarget.policy import blocks
 from offtarget.policy.removal import Edit
@@ -48,9 +49,7 @@ class Joined:
 
     def __call__(self, inputs: Tensor, squares: Tensor | None = None) -> Product:
         # The sums stay in fp32 until the LoRA has been added to them.
-        wide = {"out_dtype": torch.float32} if inputs.is_cuda and inputs.itemsize < 4 else {}
-        raw = torch.mm(inputs, self.matrix.T, **wide)  # type: ignore[call-overload]
-        return Product(raw, self.up, self.bias, squares, self.bounds)
+        return Product(wide_product(inputs, self.matrix), self.up, self.bias, squares, self.bounds)
 
 
 class Kernels(NamedTuple):
@@ -109,7 +108,7 @@ class Stepper:
             [empty(places, 2, own.key_heads, own.size)]
             if isinstance(own := block.mixer, Attention)
             else [
-                empty(slots, *own.taps.shape),
+                empty(slots, *own.taps.shape, dtype=torch.float32),
                 empty(slots, own.heads, own.key_size, own.size, dtype=torch.float32),
             ]
             for block in self.blocks
@@ -141,7 +140,7 @@ class Stepper:
         back = torch.arange(1, width + 1, device=lengths.device)
         positions, tokens = lengths[:, None] - back, lengths.cumsum(0)[:, None] - back
         last = inputs[tokens.clamp(min=0)].where(positions[..., None] >= 0, 0)
-        stores[0][slots[:, None], positions % width], stores[1][slots] = last, states
+        stores[0][slots[:, None], positions % width], stores[1][slots] = last.float(), states
 
     def begin(self, slots: Tensor, prompts: Tensor | None) -> None:
         """Overwrite the state in `slots` with that in the slots `prompts`, or with no past."""
@@ -152,20 +151,21 @@ class Stepper:
     def __call__(self, ids: Tensor, rows: Rows, edit: Edit | None, mask: Tensor) -> Tensor:
         """Last hidden states [rows, width], edited where `mask` is true."""
         absorb, swiglu, attend, recur, _ = kernels_for(ids.device)
-        norm = self.config.rms_norm_eps, self.model.dtype
+        epsilon = self.config.rms_norm_eps
         hidden, product = self.model.get_input_embeddings()(ids).float(), None
         cos, sin = self.rotary(rows.prompt_length + rows.written)
         for index, (block, stores) in enumerate(zip(self.blocks, self.stores, strict=True)):
             inputs, output, gate_and_up, down = self.joined[index]
+            norm = epsilon, block.dtype
             hidden, *normed = absorb(hidden, product, block.mixer_gain, *norm)
             if isinstance(block.mixer, Attention):
                 mixed = attend(inputs(*normed), block.mixer, cos, sin, rows, *stores)
             else:
-                mixed = recur(inputs(*normed), block.mixer, rows, *stores)
+                mixed = recur(inputs(*normed), block.mixer, rows, *stores, block.dtype)
             hidden, *normed = absorb(hidden, output(mixed), block.mlp_gain, *norm)
-            product = down(swiglu(gate_and_up(*normed)))
+            product = down(swiglu(gate_and_up(*normed), block.dtype))
             if edit and edit.block == index:
                 whole = absorb(hidden, product, self.gain, *norm)[0]
                 hidden, product = edit.masked(whole, mask), None
         hidden = absorb(hidden, product, self.gain, *norm)[0]
-        return rms_norm(hidden, self.gain.shape, self.gain, norm[0]).to(self.model.dtype)
+        return rms_norm(hidden, self.gain.shape, self.gain, epsilon).to(self.model.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from offtarget.errors import OfftargetError
-from offtarget.policy import Policy, Prompt, Removal, fast
+from offtarget.policy import Policy, Removal, fast
 from offtarget.policy.removal import Edit
 from offtarget.policy.stepping import Stepper
 from offtarget.sampling.drafts import NOT_FINITE, Draft
@@ -42,8 +42,8 @@ class Room:
         cls, policy: Policy, stepper: Stepper, settings: Settings, drafts: Sequence[Draft]
     ) -> "Room":
         """From the card's size and not from what is free, so that a repeat is batched alike."""
-        prompts = [prompt for prompt, _ in groupby(draft.prompt for draft in drafts)]
-        longest, free = max(len(prompt.tokens) for prompt in prompts), math.inf
+        prompts = [prompt for prompt, _ in groupby(draft.prompt.tokens for draft in drafts)]
+        longest, free = max(map(len, prompts)), math.inf
         if policy.model.device.type == "cuda":
             # A trained weight also has a gradient, two moments, a reference and a copy to decode.
             held = sum(p.nbytes * (6 if p.requires_grad else 1) for p in policy.model.parameters())
@@ -117,11 +117,11 @@ class _Batch:
         edited: Sequence[bool],
     ) -> None:
         self.policy, self.settings, self.graphs, self.room = policy, settings, graphs, room
-        self.prompts: list[Prompt] = []
+        self.prompts: list[tuple[int, ...]] = []
         self.waiting: deque[_Row] = deque()
         for draft, flag in zip(drafts, edited, strict=True):
-            if draft.prompt not in self.prompts[-1:]:
-                self.prompts.append(draft.prompt)
+            if draft.prompt.tokens not in self.prompts[-1:]:
+                self.prompts.append(draft.prompt.tokens)
             self.waiting.append(_Row(draft, flag, len(self.prompts) - 1))
         self.unfinished = Counter(row.run for row in self.waiting)
         self.live: list[_Row] = []
@@ -160,7 +160,7 @@ class _Batch:
         """Several of the next prompts, up to their last tokens, with the trainer's own rounding."""
         policy, stepper, first = self.policy, self.graphs.stepper, len(self.prompt_slots)
         most = min(len(self.free_prompts), _PROMPT_TOKENS_AT_ONCE // self.room.prompt_length or 1)
-        texts = {self.free_prompts.pop(): p.tokens[:-1] for p in self.prompts[first : first + most]}
+        texts = {self.free_prompts.pop(): p[:-1] for p in self.prompts[first : first + most]}
         self.prompt_slots += texts
         if empty := [slot for slot, text in texts.items() if not text]:
             stepper.begin(policy.tensor(empty), None)
