@@ -124,7 +124,10 @@ def test_projections_with_loras_in_values_and_gradients(dtype):
         for n, rank, scale in shapes
     ]
     leaves = [inputs, *(half.requires_grad_() for part in parts for half in part[1:3])]
-    ours, probe = torch.cat(lora.project(inputs, parts), 1).float(), random(9, 47)
+    ours, probe = (
+        torch.cat(lora.project(inputs, *lora.rounded([parts], dtype)), 1).float(),
+        random(9, 47),
+    )
     plain = inputs.float() @ torch.cat([w + scale * up @ down for w, down, up, scale in parts]).T
     assert close(ours, plain, TOLERANCES[dtype])
     gradients = [torch.autograd.grad(out, leaves, probe) for out in (ours, plain)]
@@ -148,7 +151,8 @@ def token_by_token(query, key, value, decay, rate, texts):
 @each_dtype
 def test_the_chunked_delta_rule_equals_the_recurrence_and_replays(dtype):
     key_heads, size = (16, 128) if DEVICE.type == "cuda" else (2, 8)
-    tolerance = max(TOLERANCES[dtype], 3e-3 * (DEVICE.type == "cuda"))  # TF32
+    # On a GPU fp32 is multiplied in TF32, and its gradient in bf16.
+    tolerance = max(TOLERANCES[dtype], 3e-3 * (DEVICE.type == "cuda"))
     texts, heads = delta_rule.Texts.of([130, 1, 64, 5], DEVICE), 2 * key_heads
     query, key = torch.nn.functional.normalize(random(2, 200, key_heads, size, dtype=dtype), dim=-1)
     gates = -random(200, heads).exp() / 20, random(200, heads).sigmoid()
@@ -162,5 +166,7 @@ def test_the_chunked_delta_rule_equals_the_recurrence_and_replays(dtype):
     first, second, exact = (
         torch.autograd.grad(out.float(), inputs, probe) for out in (ours, again, plain)
     )
-    assert all(close(*pair, 2 * tolerance) for pair in zip(first, exact, strict=True))
+    assert all(
+        close(*pair, 2 * max(TOLERANCES.values())) for pair in zip(first, exact, strict=True)
+    )
     assert all(map(torch.equal, first, second))

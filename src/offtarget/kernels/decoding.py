@@ -84,9 +84,7 @@ def attend(
     query, gate = query.unflatten(1, (own.heads, -1)).tensor_split([own.size], 2)
     key, value = (each.unflatten(1, (-1, own.size)) for each in (key, value))
     query, key = (
-        pointwise.rotated.__wrapped__(  # type: ignore[attr-defined]
-            heads, cos, sin, gain=gain, epsilon=own.epsilon, pairs=own.pairs
-        )
+        pointwise.rotate(heads, cos, sin, gain, own.epsilon, own.pairs)
         for heads, gain in ((query, own.query_gain), (key, own.key_gain))
     )
     out, past = torch.zeros_like(query), cache.tensor

@@ -82,13 +82,24 @@ def chunked(
     """As `plain`, by fla's kernels on a GPU. They multiply fp32 inputs in TF32."""
     if not (query.is_cuda and (kernel := _fla())):
         return plain(query, key, value, decay, rate, texts)
-    out, states = kernel(
-        *(each[None] for each in (query, key, value, decay, rate)),
-        output_final_state=True,
-        cu_seqlens=texts.bounds,
-        cu_seqlens_cpu=texts.bounds_on_host,
-    )
-    return out.squeeze(0), states.detach()
+
+    def run(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        out, states = kernel(
+            *(each.to(dtype)[None] for each in (query, key, value)),
+            *(decay[None], rate[None]),
+            output_final_state=True,
+            cu_seqlens=texts.bounds,
+            cu_seqlens_cpu=texts.bounds_on_host,
+        )
+        return out.squeeze(0), states.detach()
+
+    if query.dtype == torch.bfloat16 or not torch.is_grad_enabled():
+        return run(query.dtype)
+    # In fp32 the backward kernels need too much shared memory, so the gradient is taken in bf16.
+    with torch.no_grad():
+        out, states = run(query.dtype)
+    rounded, _ = run(torch.bfloat16)
+    return out + (rounded - rounded.detach()), states
 
 
 @functools.cache

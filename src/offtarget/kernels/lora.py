@@ -20,23 +20,48 @@ class Adapted(NamedTuple):
     scale: float
 
 
-def project(inputs: Tensor, parts: Sequence[Adapted]) -> tuple[Tensor, ...]:
+class Rounded(NamedTuple):
+    """Projections of one input, and copies of their LoRAs in its type: the first halves stacked,
+    and the second halves scaled."""
+
+    parts: Sequence[Adapted]
+    down: Tensor
+    ups: Sequence[Tensor]
+
+
+@torch.no_grad()
+def rounded(sets: Sequence[Sequence[Adapted]], dtype: torch.dtype) -> list[Rounded]:
+    """All of a model's at once. One by one, the host would take longer than the GPU's products."""
+    halves: list[Tensor] = []
+    sizes: list[int] = []
+    for parts in sets:
+        halves += [own.down for own in parts] + [_scaled(own.up, own.scale) for own in parts]
+        sizes += [sum(own.down.numel() for own in parts), *(own.up.numel() for own in parts)]
+    copies = iter(torch.cat([x.flatten() for x in halves]).to(dtype).split(sizes) if sets else ())
+    return [
+        Rounded(
+            parts,
+            next(copies).view(-1, parts[0].down.shape[1]),
+            [next(copies).view_as(own.up) for own in parts],
+        )
+        for parts in sets
+    ]
+
+
+def project(inputs: Tensor, own: Rounded) -> tuple[Tensor, ...]:
     """[rows, inputs] to one [rows, outputs] for each part, all multiplied in `inputs`' type."""
-    weights, downs, ups, scales = zip(*parts, strict=True)
-    return _Project.apply(inputs, weights, scales, *downs, *ups)
+    _, downs, ups, _ = zip(*own.parts, strict=True)
+    return _Project.apply(inputs, own, *downs, *ups)
 
 
 class _Project(torch.autograd.Function):
     """Each large product accumulates onto the LoRA's, so no separate pass adds the two."""
 
     @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, weights: Sequence[Tensor], scales: Sequence[float], *lora: Tensor
-    ) -> tuple[Tensor, ...]:
-        downs, ups = lora[: len(weights)], lora[len(weights) :]
-        ctx.weights, ctx.scales, ctx.ranks = weights, scales, [len(each) for each in downs]
-        down = torch.cat(downs).to(inputs.dtype)
-        ups = tuple(_scaled(up, s).to(inputs.dtype) for up, s in zip(ups, scales, strict=True))
+    def forward(ctx: Any, inputs: Tensor, copies: Rounded, *_: Tensor) -> tuple[Tensor, ...]:
+        parts, down, ups = copies
+        weights, ctx.scales = [own.weight for own in parts], [own.scale for own in parts]
+        ctx.weights, ctx.ranks = weights, [up.shape[1] for up in ups]
         low = inputs @ down.T
         ctx.save_for_backward(inputs, low, down, *ups)
         return tuple(
@@ -56,7 +81,7 @@ class _Project(torch.autograd.Function):
             _scaled(wide_product(each.T, own.T), scale)
             for each, own, scale in zip(gradients, low.split(ctx.ranks, 1), ctx.scales, strict=True)
         )
-        return of_inputs, None, None, *of_downs, *of_ups
+        return of_inputs, None, *of_downs, *of_ups
 
 
 def wide_product(inputs: Tensor, weight: Tensor) -> Tensor:

@@ -18,8 +18,8 @@ from offtarget.kernels.packed import Lengths
 # A prompt's keys are seen by a whole group, so their gradient is summed in sweeps of these tokens.
 _LONGEST_SWEEP = 1024
 # Queries, keys, warps and stages, for heads of size up to 128 and for larger ones.
-_FORWARD = (128, 64, 8, 3), (128, 64, 8, 2)
-_OF_QUERIES = (128, 64, 8, 3), (128, 32, 8, 2)
+_FORWARD = (64, 64, 4, 3), (128, 32, 8, 3)
+_OF_QUERIES = (128, 64, 8, 3), (128, 32, 8, 3)
 _OF_KEYS = (64, 128, 8, 3), (64, 64, 8, 2)
 # For cards with less shared memory than Hopper has.
 _SMALL = (64, 32, 4, 2), (32, 32, 4, 2)

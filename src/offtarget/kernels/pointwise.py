@@ -60,9 +60,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return (silu(gate.float()) * up).to(up.dtype)
 
 
-@fused
-def rotated(
-    heads: Tensor, cos: Tensor, sin: Tensor, *, gain: Tensor | None, epsilon: float, pairs: int
+def rotate(
+    heads: Tensor, cos: Tensor, sin: Tensor, gain: Tensor | None, epsilon: float, pairs: int
 ) -> Tensor:
     """Norm and rotate heads [tokens, heads, size]. Coordinate i < `pairs` turns with i + `pairs`.
 
@@ -71,6 +70,16 @@ def rotated(
     full = heads.float() if gain is None else normed(heads.float(), gain, epsilon)
     first, second, rest = full.split([pairs, pairs, full.shape[-1] - 2 * pairs], -1)
     return (full * cos[:, None] + torch.cat([second, first, rest], -1) * sin[:, None]).to(heads)
+
+
+@fused
+def rotate_both(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, gains: Any, epsilon: float, pairs: int
+) -> tuple[Tensor, Tensor]:
+    return (
+        rotate(query, cos, sin, gains[0], epsilon, pairs),
+        rotate(key, cos, sin, gains[1], epsilon, pairs),
+    )
 
 
 @fused

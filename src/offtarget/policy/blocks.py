@@ -24,11 +24,16 @@ class Block(NamedTuple):
     mixer_gain: Tensor
     inputs: tuple[nn.Module, ...]
     mixer: Attention | Recurrence
-    output: nn.Module
+    output: tuple[nn.Module]
     mlp_gain: Tensor
     gate_and_up: tuple[nn.Module, ...]
-    down: nn.Module
+    down: tuple[nn.Module]
     dtype: torch.dtype
+
+    @property
+    def projections(self) -> list[tuple[nn.Module, ...]]:
+        """In the order of their use, in sets that share an input."""
+        return [self.inputs, self.output, self.gate_and_up, self.down]
 
 
 def head_size(config: Any) -> int:
@@ -53,7 +58,7 @@ def read(model: Any) -> list[Block]:
                 *(_recurrence(own, config) if own else _attention(block.self_attn, config, pairs)),
                 gain(block.post_attention_layernorm, config),
                 (block.mlp.gate_proj, block.mlp.up_proj),
-                block.mlp.down_proj,
+                (block.mlp.down_proj,),
                 dtype,
             )
         )
@@ -72,7 +77,7 @@ def _attention(own: Any, config: Any, pairs: int) -> tuple[tuple, Attention | Re
         query_gain=gain(own.q_norm, config) if normed else None,
         key_gain=gain(own.k_norm, config) if normed else None,
     )
-    return (own.q_proj, own.k_proj, own.v_proj), mixer, own.o_proj
+    return (own.q_proj, own.k_proj, own.v_proj), mixer, (own.o_proj,)
 
 
 def _recurrence(own: Any, config: Any) -> tuple[tuple, Attention | Recurrence, Any]:
@@ -89,7 +94,7 @@ def _recurrence(own: Any, config: Any) -> tuple[tuple, Attention | Recurrence, A
         steepness=own.A_log.float().exp(),
         offset=own.dt_bias.float(),
     )
-    return tuple(getattr(own, name) for name in names), mixer, own.out_proj
+    return tuple(getattr(own, name) for name in names), mixer, (own.out_proj,)
 
 
 def adapted(module: Any) -> Adapted | None:
@@ -101,7 +106,7 @@ def adapted(module: Any) -> Adapted | None:
 
 
 class Rotary:
-    """The tables that `pointwise.rotated` takes. On text, Qwen3.5's three axes are one."""
+    """The tables that `pointwise.rotate` takes. On text, Qwen3.5's three axes are one."""
 
     def __init__(self, model: Any) -> None:
         own, size = model.base_model.rotary_emb, head_size(model.config.get_text_config())

@@ -69,21 +69,27 @@ class _Row:
     sin: Tensor
     attend: packed.Attend
     rule: Callable[..., tuple[Tensor, Tensor]]
+    project: "_Projections"
     epsilon: float
 
 
-def _project(inputs: Tensor, modules: Sequence[Any]) -> list[Tensor]:
-    parts = [blocks.adapted(module) for module in modules]
-    weights = [own.weight if own else m.weight for m, own in zip(modules, parts, strict=True)]
-    if inputs.dtype != weights[0].dtype:
-        outputs = [lora.project_wide(inputs, *each) for each in zip(weights, parts, strict=True)]
-    else:
-        joined = iter(lora.project(inputs, [*filter(None, parts)]) if any(parts) else ())
-        outputs = [
-            next(joined) if own else inputs @ weight.T
-            for weight, own in zip(weights, parts, strict=True)
-        ]
-    return [x if m.bias is None else x + m.bias for m, x in zip(modules, outputs, strict=True)]
+class _Projections:
+    """A model's sets of projections, with its LoRAs as they are now."""
+
+    def __init__(self, sets: Sequence[tuple[Any, ...]], dtype: torch.dtype) -> None:
+        self.dtype, self.parts = dtype, {own: list(map(blocks.adapted, own)) for own in sets}
+        adapted = {own: [*filter(None, parts)] for own, parts in self.parts.items() if any(parts)}
+        self.rounded = dict(zip(adapted, lora.rounded([*adapted.values()], dtype), strict=True))
+
+    def __call__(self, modules: tuple[Any, ...], inputs: Tensor) -> list[Tensor]:
+        pairs = list(zip(modules, self.parts[modules], strict=True))
+        if inputs.dtype != self.dtype:
+            outputs = [lora.project_wide(inputs, module.weight, own) for module, own in pairs]
+        else:
+            rounded = self.rounded.get(modules)
+            joined = iter(lora.project(inputs, rounded) if rounded else ())
+            outputs = [next(joined) if own else inputs @ module.weight.T for module, own in pairs]
+        return [x if m.bias is None else x + m.bias for m, x in zip(modules, outputs, strict=True)]
 
 
 def _attention(inputs: list[Tensor], own: Attention, row: _Row, keep: Keep | None) -> Tensor:
@@ -91,9 +97,9 @@ def _attention(inputs: list[Tensor], own: Attention, row: _Row, keep: Keep | Non
     if own.gated:
         query, gate = query.chunk(2, 2)
     key, value = (each.unflatten(1, (-1, own.size)) for each in inputs[1:])
-    query, key = (
-        pointwise.rotated(heads, row.cos, row.sin, gain=gain, epsilon=own.epsilon, pairs=own.pairs)
-        for heads, gain in ((query, own.query_gain), (key, own.key_gain))
+    gains = own.query_gain, own.key_gain
+    query, key = pointwise.rotate_both(
+        query, key, row.cos, row.sin, gains=gains, epsilon=own.epsilon, pairs=own.pairs
     )
     if keep:
         keep(key, value)
@@ -127,9 +133,10 @@ def _block(
     norm = functools.partial(pointwise.add_and_norm, epsilon=row.epsilon)
     mix: Any = _attention if isinstance(block.mixer, Attention) else _recurrence
     hidden, normed = norm(hidden, change, gain=block.mixer_gain)
-    mixed = mix(_project(normed, block.inputs), block.mixer, row, keep)
-    hidden, normed = norm(hidden, *_project(mixed, [block.output]), gain=block.mlp_gain)
-    return hidden, *_project(pointwise.swiglu(*_project(normed, block.gate_and_up)), [block.down])  # type: ignore[return-value]
+    mixed = mix(row.project(block.inputs, normed), block.mixer, row, keep)
+    hidden, normed = norm(hidden, *row.project(block.output, mixed), gain=block.mlp_gain)
+    [change] = row.project(block.down, pointwise.swiglu(*row.project(block.gate_and_up, normed)))
+    return hidden, change
 
 
 def forward(
@@ -151,11 +158,13 @@ def forward(
     positions = policy.tensor(np.concatenate([np.arange(*span) for span in spans]))
     texts = delta_rule.Texts.of([prompt + sum(own) for prompt, own in lengths], model.device)
     rule = delta_rule.plain if model.dtype == torch.float32 else delta_rule.chunked
+    stack = blocks.read(model)
     row = _Row(
         positions,
         *blocks.Rotary(model)(positions),
         packed.attention_for(lengths, model.device, model.dtype),
         functools.partial(rule, texts=texts),
+        _Projections([own for block in stack for own in block.projections], model.dtype),
         policy.config.rms_norm_eps,
     )
     # Rounding the residual stream after every block would be most of bf16's error.
@@ -167,7 +176,7 @@ def forward(
         # It asks for a gradient as any other change does, or its norm would be compiled apart.
         return torch.zeros_like(hidden, dtype=dtype, requires_grad=training)
 
-    for index, block in enumerate(blocks.read(model)):
+    for index, block in enumerate(stack):
         if not index or change.dtype != block.dtype:
             hidden, change = (hidden + change).requires_grad_(training), zero(block.dtype)
         call = functools.partial(_block, block, row, keep and functools.partial(keep, index))

@@ -82,10 +82,7 @@ class Stepper:
         self.model, self.config = model, model.config.get_text_config()
         self.blocks, self.rotary = blocks.read(model), blocks.Rotary(model)
         self.gain = blocks.gain(model.base_model.norm, self.config)
-        self.joined = [
-            [Joined(each) for each in (own.inputs, [own.output], own.gate_and_up, [own.down])]
-            for own in self.blocks
-        ]
+        self.joined = [list(map(Joined, own.projections)) for own in self.blocks]
         # Two for each block, 16 bytes apart, or its kernels would be compiled for two alignments.
         self.addresses = torch.zeros(len(self.blocks), 2, 2, dtype=torch.int64, device=model.device)
         self.stores: list[list[Store]] = []
