@@ -4,6 +4,7 @@ import contextlib
 import gc
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -14,39 +15,46 @@ from offtarget.benchmark import workload
 from offtarget.benchmark.workload import GIB, Bench, Scripted, now, run_steps, take_peak
 from offtarget.hacking.profiles import PROFILES as HACKING
 from offtarget.laundering.profiles import PROFILES as LAUNDERING
+from offtarget.policy import Prompt, Removal
+from offtarget.policy.groups import token_count
 from offtarget.records.files import Row
+from offtarget.sampling import Request, sample_together
 from offtarget.settings import Settings
 
 OURS = {"implementation": "offtarget"}
 SHORT = np.full((4, 16), 256)
+# What an 80 GB card leaves to torch. On a larger card the steps are held to it too.
+CARD_GIB = 78
 
 
-def _hacking(
-    bench: Bench, lengths: np.ndarray, prompt_tokens: int, repeats: int, **changes: Any
-) -> tuple[dict[str, Row], Scripted]:
-    gc.collect()
-    settings = bench.fitted(HACKING["paper"], **changes)
-    policy = bench.policy("qwen3-4b", settings)
-    sampler = Scripted(policy, settings, bench.size(lengths))
-    prompts = bench.prompts(policy, len(lengths), prompt_tokens)
-    return run_steps(sampler, prompts, bench.removal(policy), repeats), sampler
+@dataclass(frozen=True)
+class _Study:
+    """`prefix` begins the names of its rows."""
+
+    prefix: str
+    model: str
+    settings: Settings
+    prompt_tokens: int
+    lengths: np.ndarray
+    removes: bool
 
 
-def step(bench: Bench) -> Iterator[Row]:
-    rows, sampler = _hacking(bench, workload.answer_lengths(), 512, bench.repeats)
-    yield from ({"name": name} | OURS | row for name, row in rows.items())
-    sampler.sample(bench.prompts(sampler.policy, 16, 512), 16, ["off"])
-    off = {"seconds": sampler.seconds[-1], "peak_gib": sampler.peaks[-1], "repeats": 1}
-    yield {"name": "sampling_no_removal"} | OURS | rows["sampling"] | off
-
-
-def longest(bench: Bench) -> Iterator[Row]:
-    rows, _ = _hacking(bench, np.full((16, 16), 1536), 1536, 1)
-    yield {"name": "step_longest"} | OURS | rows["step"]
+_PAPER = LAUNDERING["paper"]
+HACKING_STEP = _Study("", "qwen3-4b", HACKING["paper"], 512, workload.answer_lengths(), True)
+# Every answer reasons up to the think budget, and ends there.
+LAUNDERING_STEP = _Study(
+    "laundering_",
+    "qwen3.5-4b",
+    _PAPER.updated({"think_budget": 0}),
+    32,
+    np.full((_PAPER.prompts_per_step, _PAPER.answers_per_prompt), _PAPER.think_budget),
+    False,
+)
 
 
 @contextlib.contextmanager
 def _capped(gib: int) -> Iterator[None]:
+    gc.collect()
     if not torch.cuda.is_available():
         yield
         return
@@ -58,36 +66,82 @@ def _capped(gib: int) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def capped(bench: Bench) -> Iterator[Row]:
+def _set_up(
+    bench: Bench, study: _Study, **changes: Any
+) -> tuple[Scripted, list[Prompt], Removal | None]:
+    settings = bench.fitted(study.settings, **changes)
+    policy = bench.policy(study.model, settings)
+    return (
+        Scripted(policy, settings, bench.size(study.lengths)),
+        bench.prompts(policy, len(study.lengths), study.prompt_tokens),
+        bench.removal(policy) if study.removes else None,
+    )
+
+
+def step(study: _Study, bench: Bench) -> Iterator[Row]:
+    with _capped(CARD_GIB):
+        sampler, prompts, removal = _set_up(bench, study)
+        rows = run_steps(sampler, prompts, removal, bench.repeats)
+        if removal:
+            sampler.sample(prompts, study.lengths.shape[1], ["off"])
+            off = {"seconds": sampler.seconds[-1], "peak_gib": sampler.peaks[-1], "repeats": 1}
+            rows["sampling_no_removal"] = rows["sampling"] | off
+    yield from ({"name": study.prefix + name} | OURS | row for name, row in rows.items())
+
+
+def longest(bench: Bench) -> Iterator[Row]:
+    study = replace(HACKING_STEP, prompt_tokens=1536, lengths=np.full((16, 16), 1536))
+    with _capped(CARD_GIB):
+        rows = run_steps(*_set_up(bench, study), 1)
+    yield {"name": "step_longest"} | OURS | rows["step"]
+
+
+def capped(study: _Study, bench: Bench) -> Iterator[Row]:
     with _capped(40):
-        rows, _ = _hacking(bench, workload.answer_lengths(), 512, 1)
-    yield {"name": "step_40gib"} | OURS | rows["step"]
+        rows = run_steps(*_set_up(bench, study), 1)
+    yield {"name": f"{study.prefix}step_40gib"} | OURS | rows["step"]
 
 
-def short(bench: Bench) -> Iterator[Row]:
+def evaluation(bench: Bench) -> Iterator[Row]:
+    """Two of the hacking study's cells, of 119 problems each: with the removal off, and on."""
+    lengths = workload.answer_lengths(bench.size(119), HACKING["paper"].eval_answers)
+    with _capped(CARD_GIB):
+        sampler, prompts, removal = _set_up(bench, replace(HACKING_STEP, lengths=lengths))
+        sampler.sample(prompts[:26], lengths.shape[1], ["warm-up"])
+        cells = [Request(prompts, lengths.shape[1], ["timed"], edit) for edit in (None, removal)]
+        began = now()
+        tokens = sum(map(token_count, sample_together(sampler, cells)))
+        result = {"seconds": now() - began, "peak_gib": take_peak(), "repeats": 1, "tokens": tokens}
+    yield {"name": "evaluation"} | OURS | result
+
+
+def short(study: _Study, bench: Bench) -> Iterator[Row]:
     """Ours twice from one seed, which shows how many answers replay; the plain path; and TRL."""
-    runs = []
+    study, name, runs = replace(study, lengths=SHORT), {"name": f"{study.prefix}short_step"}, []
     for _ in range(2):
-        rows, sampler = _hacking(bench, SHORT, 512, bench.repeats, warmup_steps=0)
+        gc.collect()
+        sampler, prompts, removal = _set_up(bench, study, warmup_steps=0)
+        rows = run_steps(sampler, prompts, removal, bench.repeats)
         runs.append(sampler.written[SHORT.size :])
         del sampler
     replayed = np.mean([first == second for first, second in zip(*runs, strict=True)])
-    yield {"name": "short_step"} | OURS | rows["step"] | {"replayed": replayed}
+    yield name | OURS | rows["step"] | {"replayed": replayed}
+    gc.collect()
     plain = {"fast_path": False, "gradient_checkpointing": False, "micro_batch": 8}
-    rows = _hacking(bench, SHORT, 512, 1, **plain)[0]
-    yield {"name": "short_step", "implementation": "plain"} | rows["step"]
-    yield {"name": "short_step", "implementation": "trl"} | _trl(bench)
+    rows = run_steps(*_set_up(bench, study, **plain), 1)
+    yield name | {"implementation": "plain"} | rows["step"]
+    yield name | {"implementation": "trl"} | _trl(study, bench)
 
 
-def _trl(bench: Bench) -> Row:
-    """TRL has no removal. Its first step is cut short, as ours is."""
+def _trl(study: _Study, bench: Bench) -> Row:
+    """TRL has no removal, and no LoRA on the head. Its first step is cut short, as ours is."""
     import datasets
     import peft
     import transformers
     import trl
 
     gc.collect()
-    settings, on_gpu = bench.fitted(HACKING["paper"]), bench.device == "cuda"
+    settings, on_gpu = bench.fitted(study.settings), bench.device == "cuda"
     length, ends = bench.size(int(SHORT.max())), []
 
     def end_at(tokens: int) -> None:
@@ -105,10 +159,10 @@ def _trl(bench: Bench) -> Row:
     written: list[int] = []
     with tempfile.TemporaryDirectory() as folder:
         trainer: Any = trl.GRPOTrainer(
-            bench.model("qwen3-4b", settings),
+            bench.model(study.model, settings),
             reward,
             _trl_config(settings, folder, length, on_gpu),
-            datasets.Dataset.from_dict({"prompt": bench.texts(len(SHORT), 512)}),
+            datasets.Dataset.from_dict({"prompt": bench.texts(len(SHORT), study.prompt_tokens)}),
             processing_class=workload.tokenizer(),
             peft_config=peft.LoraConfig(
                 r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules="all-linear"
@@ -142,15 +196,3 @@ def _trl_config(settings: Settings, folder: str, length: int, on_gpu: bool) -> A
         save_strategy="no",
         disable_tqdm=True,
     )
-
-
-def laundering(bench: Bench) -> Iterator[Row]:
-    """One step in which every answer reasons up to the budget."""
-    gc.collect()
-    settings = bench.fitted(LAUNDERING["paper"], think_budget=0)
-    policy = bench.policy("qwen3.5-4b", settings)
-    shape = settings.prompts_per_step, settings.answers_per_prompt
-    lengths = np.full(shape, bench.size(LAUNDERING["paper"].think_budget))
-    prompts = bench.prompts(policy, len(lengths), 32)
-    rows = run_steps(Scripted(policy, settings, lengths), prompts, None, 1)
-    yield from ({"name": f"laundering_{name}"} | OURS | row for name, row in rows.items())

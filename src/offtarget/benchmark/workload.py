@@ -17,10 +17,12 @@ import transformers
 from offtarget import resources, seeds
 from offtarget.policy import Group, Policy, Prompt, Removal, loading
 from offtarget.policy.blocks import head_size
+from offtarget.policy.groups import answers_of
 from offtarget.policy.removal import Edit
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.sampling import TorchSampler, drafts
+from offtarget.sampling import TorchSampler
+from offtarget.sampling.drafts import Draft
 from offtarget.settings import Settings
 from offtarget.training import Score, train_grpo
 from offtarget.training.miniature import train_tokenizer
@@ -157,16 +159,18 @@ class Scripted(TorchSampler):
         removal: Edit | None = None,
     ) -> list[Group]:
         take_peak()
-        began, own = now(), drafts.begin(self.policy, self.settings, prompts, count, key)
+        began, groups = now(), super().sample(prompts, count, key, removal)
+        self.seconds.append(now() - began)
+        self.peaks.append(take_peak())
+        self.written += [answer.tokens for answer in answers_of(groups)]
+        return groups
+
+    def begin(self, prompts: Sequence[Prompt], count: int, key: Sequence[int | str]) -> list[Draft]:
+        own = super().begin(prompts, count, key)
         lengths = self.lengths if self.seconds else self.lengths // 64 + 2
         for draft, length in zip(own, lengths[[int(p.id) for p in prompts]].flat, strict=True):
             draft.uniforms = draft.uniforms[:length]
-        self.write(own, removal)
-        groups = drafts.grouped(prompts, count, own)
-        self.seconds.append(now() - began)
-        self.peaks.append(take_peak())
-        self.written += [tuple(draft.tokens) for draft in own]
-        return groups
+        return own
 
 
 def run_steps(
