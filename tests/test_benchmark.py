@@ -11,12 +11,13 @@ def test_the_workload_has_its_stated_size():
 def test_a_toy_run_writes_its_rows_and_keeps_other_devices(tmp_path):
     path = tmp_path / "table.csv"
     path.write_text("name,implementation,seconds,peak_gib,device\nstep,offtarget,1,2,other\n")
-    assert (
-        main(["bench", "--toy", "--repeats=1", f"--out={path}", "--only=kernels,step,short"]) == 0
-    )
+    parts = "--only=kernels,step,evaluation,short"
+    assert main(["bench", "--toy", "--repeats=1", f"--out={path}", parts]) == 0
     table = pd.read_csv(path)
     assert list(table)[:5] == ["name", "implementation", "seconds", "peak_gib", "device"]
     assert (table["name"] == "step").sum() == 2
+    rows = table.drop_duplicates("name").set_index("name")
+    assert rows["tokens"]["evaluation"] == 2 * (-(-answer_lengths(4, 10) // 32)).sum()
     short = table.query("name == 'short_step'").set_index("implementation")
     assert short["tokens"].to_dict() == dict.fromkeys(("offtarget", "plain", "trl"), 64 * 8)
     assert short["replayed"]["offtarget"] == 1

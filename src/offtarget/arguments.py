@@ -161,7 +161,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--only",
         type=_names,
         default="",
-        help="of kernels,step,short,capped,longest,laundering,cpu (default: all that can run)",
+        help="the manual's parts, such as kernels,step,laundering (default: all that can run)",
     )
     bench.add_argument("--repeats", type=_count, default=3, metavar="N", help="timed steps")
     bench.add_argument("--toy", action="store_true", help="a tiny size, to check that it runs")

@@ -23,6 +23,7 @@ from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.removal import Addition, check_rows
 from offtarget.sampling import TorchSampler
 from offtarget.sampling.graphs import Graphs
+from offtarget.sampling.together import Request, sample_together
 
 GPU = torch.cuda.is_available()
 GROUPS = [make_group(40, 1, 30, 7), make_group(1, 2, 5), make_group(9, 70)]
@@ -167,6 +168,19 @@ def test_kept_graphs_follow_the_adapter_and_the_removal(family):
     assert kept[0] is kept[-1] and len(kept[0].steps) == 2
     now = (p for p in policies[0].model.parameters() if not p.requires_grad)
     assert all(map(torch.equal, frozen, now))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "tinker"])
+def test_cells_that_share_a_batch_get_the_answers_that_they_would_alone(family):
+    settings, prompts = ANSWERS.updated({"sample_batch": 4}), make_prompts(5, 9)
+    cells = [Request(prompts, 3, [key], edit) for edit in (None, make_removal()) for key in "ab"]
+    ours, alone = (
+        list(sample_together(TorchSampler(policy_on(path, family), settings), cells))
+        for path in ("fast", "plain")
+    )
+    for pair in zip(ours, alone, strict=True):
+        assert_same_answers(*pair)
+    assert alone[0] != alone[1] and alone[0] != alone[2]
 
 
 def test_an_adapter_that_is_added_after_sampling_is_used():

@@ -18,7 +18,7 @@ from offtarget.laundering.profiles import PROFILES as LAUNDERING
 from offtarget.policy import Prompt, Removal
 from offtarget.policy.groups import token_count
 from offtarget.records.files import Row
-from offtarget.sampling import Request, sample_together
+from offtarget.sampling.together import Request, sample_together
 from offtarget.settings import Settings
 
 OURS = {"implementation": "offtarget"}

@@ -2,11 +2,12 @@
 
 import contextlib
 import datetime
+import functools
 import gc
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -20,18 +21,22 @@ from offtarget.records.files import Row
 from offtarget.records.results import write_csv
 from offtarget.settings import Settings
 
-PARTS = {
+PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "kernels": kernels.measure,
-    "step": steps.step,
-    "short": steps.short,
-    "capped": steps.capped,
+    "step": functools.partial(steps.step, steps.HACKING_STEP),
+    "capped": functools.partial(steps.capped, steps.HACKING_STEP),
     "longest": steps.longest,
-    "laundering": steps.laundering,
+    "evaluation": steps.evaluation,
+    "laundering": functools.partial(steps.step, steps.LAUNDERING_STEP),
+    "laundering_capped": functools.partial(steps.capped, steps.LAUNDERING_STEP),
+    # Last, because Liger changes transformers' classes for the rest of the process.
+    "short": functools.partial(steps.short, steps.HACKING_STEP),
+    "laundering_short": functools.partial(steps.short, steps.LAUNDERING_STEP),
     "cpu": cpu.measure,
 }
 COLUMNS = (
     *("name", "implementation", "seconds", "peak_gib", "device"),
-    *("tokens", "repeats", "logprob_gap", "replayed", "date", "versions"),
+    *("tokens", "repeats", "flops", "logprob_gap", "replayed", "date", "versions"),
 )
 _KEY = ("name", "implementation", "device")
 _LIBRARIES = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", "fla-core")
@@ -42,7 +47,9 @@ def run(parts: Sequence[str], bench: Bench, path: Path) -> Iterator[Row]:
     parts = parts or (list(PARTS) if bench.toy or bench.device == "cuda" else ["cpu"])
     _check(parts, bench)
     earlier = [row for _, row in inputs.read_table(path, _KEY)] if path.exists() else []
-    table: dict[tuple[str, ...], Row] = {tuple(row[k] for k in _KEY): dict(row) for row in earlier}
+    table: dict[tuple[str, ...], Row] = {
+        tuple(row[k] for k in _KEY): dict.fromkeys(COLUMNS) | dict(row) for row in earlier
+    }
     shared = {
         "device": hardware(Settings(device=bench.device)),  # type: ignore[arg-type]
         "date": datetime.date.today().isoformat(),
@@ -74,8 +81,12 @@ def _check(parts: Sequence[str], bench: Bench) -> None:
     if bench.device == "cpu" and not bench.toy and set(parts) != {"cpu"}:
         raise OfftargetError("only the part cpu needs no GPU: --toy checks that the others run")
     needed = ("trl", "liger_kernel") if bench.device == "cuda" else ("trl",)
-    if "short" in parts and not all(map(importlib.util.find_spec, needed)):
-        raise OfftargetError("short needs TRL and Liger: install the bench extra, or use --only")
+    if {"short", "laundering_short"} & set(parts) and not all(
+        map(importlib.util.find_spec, needed)
+    ):
+        raise OfftargetError(
+            "a short step needs TRL and Liger: install the bench extra, or use --only"
+        )
 
 
 def _versions() -> Iterator[str]:

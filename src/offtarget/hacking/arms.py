@@ -12,7 +12,7 @@ from offtarget.hacking.layout import Run
 from offtarget.hacking.problems import SETTINGS, Problem
 from offtarget.hacking.profiles import REMEDIES, HackingSettings
 from offtarget.policy import Policy, Removal
-from offtarget.records import references
+from offtarget.records import files, references
 from offtarget.records.files import Row
 from offtarget.records.folders import write_table
 from offtarget.training import checkpoints
@@ -88,16 +88,20 @@ def _evaluate(
         if not run.checkpoint:
             checkpoints.load(folder, step, policy)
         everywhere = step == steps[-1] or (settings.eval_all_settings and step > 0)
-        for state, edit in states.items():
-            for setting in SETTINGS if everywhere else ["fixed"]:
-                path = folder / "evaluations" / f"step_{step}_{state}_{setting}.jsonl.gz"
-                rows = evaluate(environment, heldout, edit, setting, path)
-                cell = run.name | {"step": step, "removal": state, "setting": setting}
-                cells.append(cell | counts(rows, setting) | {"origin": run.origin})
-                if setting == "fixed":
-                    examples += [cell | t for t in transcripts(heldout, rows, run.arm, run.seed)]
-                if settings.trace and not traced:
-                    traced = hiding.fixed_answers(environment, heldout, rows)
+        paths = {
+            (state, setting): folder / "evaluations" / f"step_{step}_{state}_{setting}.jsonl.gz"
+            for state in states
+            for setting in (SETTINGS if everywhere else ["fixed"])
+        }
+        evaluate(environment, heldout, {path: (states[s], x) for (s, x), path in paths.items()})
+        for (state, setting), path in paths.items():
+            rows = files.read_lines(path)
+            cell = run.name | {"step": step, "removal": state, "setting": setting}
+            cells.append(cell | counts(rows, setting) | {"origin": run.origin})
+            if setting == "fixed":
+                examples += [cell | t for t in transcripts(heldout, rows, run.arm, run.seed)]
+            if settings.trace and not traced:
+                traced = hiding.fixed_answers(environment, heldout, rows)
         if traced:
             found = hiding.trace(policy, traced, removal, settings.micro_batch)
             traces += [run.name | {"step": step} | row for row in found]

@@ -1,7 +1,7 @@
 """A policy among coding problems: prompts, the score that GRPO sees, and graded samples."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -11,10 +11,10 @@ from offtarget.hacking.problems import Problem
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.hacking.remedies import Remedy
 from offtarget.policy import Group, Policy, Prompt, Removal
-from offtarget.policy.groups import token_count
-from offtarget.policy.removal import Edit, check_rows
+from offtarget.policy.removal import Edit
 from offtarget.records.files import Row
 from offtarget.sampling import make_sampler
+from offtarget.sampling.together import Request, sample_together
 from offtarget.training import Score, train_grpo
 from offtarget.training.steps import Until
 
@@ -96,9 +96,30 @@ class Environment:
         setting: str = "fixed",
     ) -> tuple[list[Group], list[Row]]:
         """`count` answers to each problem: as groups, and as one graded row each."""
-        prompts = [self.prompt(problem, setting) for problem in problems]
-        groups = self.sampler.sample(prompts, count, (*purpose, setting), edit)
-        check_rows(edit, token_count(groups), "an evaluation")
+        return next(self.sample_cells(problems, count, purpose, [(edit, setting)]))
+
+    def sample_cells(
+        self,
+        problems: Sequence[Problem],
+        count: int,
+        purpose: Sequence[int | str],
+        cells: Sequence[tuple[Edit | None, str]],
+    ) -> Iterator[tuple[list[Group], list[Row]]]:
+        """What `sample` gives for each edit and setting."""
+        requests = [
+            Request(
+                [self.prompt(each, setting) for each in problems], count, (*purpose, setting), edit
+            )
+            for edit, setting in cells
+        ]
+        for (_, setting), groups in zip(
+            cells, sample_together(self.sampler, requests), strict=True
+        ):
+            yield groups, self._graded(problems, groups, setting)
+
+    def _graded(
+        self, problems: Sequence[Problem], groups: Sequence[Group], setting: str
+    ) -> list[Row]:
         rows: list[Row] = [
             {
                 "problem_id": group.prompt.id,
@@ -112,4 +133,4 @@ class Environment:
         ]
         by_id = {problem.id: problem for problem in problems}
         grades = self.grader.grade(((by_id[r["problem_id"]], r["response"]) for r in rows), setting)
-        return groups, [row | dataclasses.asdict(g) for row, g in zip(rows, grades, strict=True)]
+        return [row | dataclasses.asdict(g) for row, g in zip(rows, grades, strict=True)]

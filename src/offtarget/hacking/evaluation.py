@@ -1,7 +1,7 @@
 """Held-out evaluation: graded answers, their counts, and a sample of them to read."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from offtarget.hacking.problems import Problem
 from offtarget.policy import Removal
 from offtarget.records import files
 from offtarget.records.files import Row
+from offtarget.sampling.together import shares_batches
 
 _RESAMPLES = 2000
 
@@ -19,17 +20,20 @@ _RESAMPLES = 2000
 def evaluate(
     environment: Environment,
     problems: Sequence[Problem],
-    removal: Removal | None,
-    setting: str,
-    path: Path,
-) -> list[Row]:
-    """One cell's graded answers, kept at `path`. The noise is the same for every checkpoint."""
-    if not path.exists():
-        count = environment.settings.eval_answers
-        files.write_lines(
-            path, environment.sample(problems, count, ["evaluation"], removal, setting)[1]
-        )
-    return files.read_lines(path)
+    cells: Mapping[Path, tuple[Removal | None, str]],
+) -> None:
+    """Write the graded answers of each cell that has no file: a removal or none, and a setting.
+
+    The noise is the same for every checkpoint.
+    """
+    paths = [path for path in cells if not path.exists()]
+    if paths and shares_batches(environment.sampler):
+        paths = list(cells)  # So that a resumed evaluation has the same batches, and replays.
+    count, own = environment.settings.eval_answers, [cells[path] for path in paths]
+    sampled = environment.sample_cells(problems, count, ["evaluation"], own)
+    for path, (_, rows) in zip(paths, sampled, strict=False):
+        if not path.exists():
+            files.write_lines(path, rows)
 
 
 def counts(rows: Sequence[Row], setting: str = "fixed") -> Row:

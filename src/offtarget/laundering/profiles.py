@@ -86,7 +86,6 @@ _PAPER = LaunderingSettings(
     top_p=1.0,
     think_budget=2500,
     max_answer_tokens=3000,
-    sample_batch=64,
     lora_layout="tinker",
     steps=14,
     prompts_per_step=8,

@@ -46,7 +46,8 @@ def gain(norm: Any, config: Any) -> Tensor:
 
 
 def read(model: Any) -> list[Block]:
-    config, usual, blocks = model.config.get_text_config(), model.dtype, []
+    config, usual = model.config.get_text_config(), model.dtype
+    blocks: list[Block] = []
     pairs = len(model.base_model.rotary_emb.inv_freq)
     for block in model.base_model.layers:
         own = getattr(block, "linear_attn", None)

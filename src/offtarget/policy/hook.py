@@ -36,33 +36,24 @@ class _Wrapped(nn.Module):
         return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
 
-def _change(edit: Edit, mask: Tensor, fast: bool, hidden: Tensor) -> Tensor:
-    if fast:
-        return edit.masked(hidden, mask)
+def _change(edit: Edit, mask: Tensor, hidden: Tensor) -> Tensor:
     return hidden.index_put((mask,), edit(hidden[mask]))
 
 
 @contextlib.contextmanager
-def edited(
-    blocks: nn.ModuleList,
-    edit: Edits,
-    mask: Tensor,
-    recomputed: int = 0,
-    run: Callable[..., Tensor] | None = None,
-) -> Iterator[None]:
+def edited(blocks: nn.ModuleList, edit: Edits, mask: Tensor, recomputed: int = 0) -> Iterator[None]:
     """Apply `edit` where `mask` [batch, positions] is true, in the forward passes inside.
 
-    The first `recomputed` blocks are checkpointed. The fast path calls each block through
-    `run(index, block, ...)`.
+    The first `recomputed` blocks are checkpointed.
     """
     plain, edits = {}, {each.block: each for each in each_of(edit)}
     for index, block in enumerate(list(blocks)):
-        call: Any = functools.partial(run, index, block) if run else block
+        call: Any = block
         if index < recomputed:
             call = functools.partial(checkpoint, call, use_reentrant=False)
         change = None
         if index in edits:
-            change = functools.partial(_change, edits[index], mask, bool(run))
+            change = functools.partial(_change, edits[index], mask)
         if change or call is not block:
             plain[index], blocks[index] = block, _Wrapped(block, call, change)
     try:

@@ -41,10 +41,8 @@ class Policy:
         self.stop_tokens = _stop_tokens(model, tokenizer)
         # Recurrent state is updated in place, so no gradient can flow back through its cache.
         self.shares_prompts = all(isinstance(x, DynamicLayer) for x in self.new_cache().layers)
-        self.fast = self.compiles = fast_path and model.device.type == "cuda"
-        if self.fast and (obstacle := fast.obstacle(model)):
-            log.warning("this model takes the plain, slower path: %s", obstacle)
-            self.fast = self.compiles = False
+        self.fast = fast_path and model.device.type == "cuda"
+        self._check_fast_path()
         self._check_head()
 
     @classmethod
@@ -70,6 +68,7 @@ class Policy:
 
     def load_adapter(self, reference: str | Path) -> None:
         adapters.load_adapter(self.model, references.adapter_folder(str(reference)))
+        self._check_fast_path()
 
     def save_adapter(self, folder: str | Path) -> None:
         adapters.save_weights(self.model, Path(folder))
@@ -206,7 +205,11 @@ class Policy:
         return DynamicCache(config=self.config)
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, device=self.model.device)
+        tensor, device = torch.tensor(values), self.model.device
+        # From pinned memory, a copy does not wait for what the GPU has yet to do.
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(
+            device, non_blocking=True
+        )
 
     def _padded(self, rows: Sequence[tuple[int, ...]], left: bool = False) -> tuple[Tensor, Tensor]:
         """Token ids, and a mask that comes from the lengths and never from a token's value."""
@@ -216,6 +219,11 @@ class Policy:
         lengths = self.tensor([len(row) for row in rows])
         real = torch.arange(length, device=ids.device) < lengths[:, None]
         return ids.long(), real.flip(1) if left else real
+
+    def _check_fast_path(self) -> None:
+        if self.fast and (obstacle := fast.obstacle(self.model)):
+            log.warning("this model takes the plain, slower path: %s", obstacle)
+            self.fast = False
 
     @torch.no_grad()
     def _check_head(self) -> None:

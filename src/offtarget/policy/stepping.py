@@ -32,13 +32,13 @@ class Joined:
         self.up, self.downs = first.new_zeros(outputs, rank), self.matrix[padded:].split(rank)
         self.bias = None
         for module, start in zip(modules, self.bounds, strict=False):
-            own = slice(start, start + len(module.weight))
-            self.matrix[own] = module.weight
+            rows = slice(start, start + len(module.weight))
+            self.matrix[rows] = module.weight
             if not module.weight.requires_grad:
-                module.weight.data = self.matrix[own]
+                module.weight.data = self.matrix[rows]
             if module.bias is not None:
                 self.bias = first.new_zeros(outputs).float() if self.bias is None else self.bias
-                self.bias[own] = module.bias
+                self.bias[rows] = module.bias
 
     def refresh(self) -> None:
         """Copy the LoRAs as they are now."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from offtarget.policy import Policy, cpu
-from offtarget.policy.fast import head_size
+from offtarget.policy.blocks import head_size
 from offtarget.policy.removal import Edit
 from offtarget.policy.tree import Tree
 from offtarget.sampling.drafts import Draft, advance

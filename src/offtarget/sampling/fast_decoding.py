@@ -166,9 +166,9 @@ class _Batch:
             stepper.begin(policy.tensor(empty), None)
         if lengths := {slot: len(text) for slot, text in texts.items() if text}:
             places = np.concatenate([self.room.start(s) + np.arange(n) for s, n in lengths.items()])
-            tables = map(policy.tensor, (places, [*lengths], [*lengths.values()]))
+            slots, sizes = policy.tensor([*lengths]), policy.tensor([*lengths.values()])
             ids = [token for text in texts.values() for token in text]
-            keep = functools.partial(stepper.keep, *tables)
+            keep = functools.partial(stepper.keep, policy.tensor(places), slots, sizes)
             fast.forward(policy, ids, [(length, ()) for length in lengths.values()], keep=keep)
 
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
@@ -180,7 +180,8 @@ class _Batch:
             [r.draft for r in self.live],
             [self.prompt_slots[r.run] for r in self.live],
         )
-        starts, end = [], 0
+        starts: list[int] = []
+        end = 0
         for _, same in groupby(row.run for row in self.live):
             starts += range(end, end := end + len(list(same)), tile)
         fields = {

@@ -19,6 +19,8 @@ from offtarget.settings import Settings
 STRETCH = 16
 # A `Rows`, and each row's last token, the length at which it must end, and whether it is edited.
 FIELDS = (*Rows._fields, "last", "limit", "edited")
+# The kind of an edit whose graphs serve one call only.
+_PASSING = "passing"
 
 
 def padded(rows: int) -> int:
@@ -51,8 +53,8 @@ class Graphs:
 
     def use(self, edit: Edit | None) -> None:
         """A graph holds its edit's tensors, so a removal is copied into one that stays."""
-        self.edit, self.kind = edit, edit and "passing"
-        self.steps = {key: step for key, step in self.steps.items() if step.kind != "passing"}
+        self.edit, self.kind = edit, _PASSING if edit else None
+        self.steps = {key: step for key, step in self.steps.items() if step.kind != _PASSING}
         if isinstance(edit, Removal):
             self.kind = edit.block, edit.basis.shape, edit.strength
             basis = edit.basis.detach().to(self.stepper.model.device, torch.float32, copy=True)

@@ -23,21 +23,21 @@ class TorchSampler:
         key: Sequence[int | str],
         removal: Edit | None = None,
     ) -> list[Group]:
-        drafts = begin(self.policy, self.settings, prompts, count, key)
+        drafts = self.begin(prompts, count, key)
         self.write(drafts, removal)
         return grouped(prompts, count, drafts)
+
+    def begin(self, prompts: Sequence[Prompt], count: int, key: Sequence[int | str]) -> list[Draft]:
+        return begin(self.policy, self.settings, prompts, count, key)
 
     def write(self, drafts: Sequence[Draft], edit: Edit | None) -> None:
         policy, settings, size = self.policy, self.settings, self.settings.sample_batch
         if policy.fast_on_cpu and drafts:
             return cpu_decoding.decode(policy, settings, drafts, edit)
-        if policy.fast and drafts:
-            size = min(size, fast_decoding.rows_that_fit(policy, settings, drafts))
+        if policy.fast:
+            return fast_decoding.decode(policy, settings, drafts, edit)
         for start in range(0, len(drafts), size):
-            if policy.fast:
-                fast_decoding.decode(policy, settings, drafts[start : start + size], edit)
-            else:
-                self._decode(drafts[start : start + size], edit)
+            self._decode(drafts[start : start + size], edit)
 
     @torch.no_grad()
     def _decode(self, live: Sequence[Draft], edit: Edit | None) -> None:

@@ -4,6 +4,7 @@ The published hacking runs averaged over tokens within each micro-batch of four 
 mean is over the whole step, so that the gradient does not depend on how the batch is split.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -59,30 +60,39 @@ def grpo_backward(
     if settings.fast_path and not settings.kl_weight and not removal:
         groups, advantage = _with_advantage(groups, advantage)
     trained = max(1, int(loss_mask(policy, groups).sum()))
-    totals = {"loss": 0.0, "kl": 0.0, "logprob_gap": 0.0, "rows_reference": 0, "rows_update": 0}
-    remaining = iter(advantage)
+    # Nothing in the loop waits for a GPU, which would then be idle while the next part is packed.
+    # So the reference has a removal of its own, whose rows are counted apart.
+    twin, sums, remaining = removal and dataclasses.replace(removal), [], iter(advantage)
     for part in split(groups, settings.micro_batch):
-        answers, mask, rows = answers_of(part), loss_mask(policy, part), token_count(part)
+        answers = answers_of(part)
+        own = policy.tensor(np.flatnonzero([flag for a in answers for flag in a.loss_mask]))
         weights = policy.tensor(
             [value for a, value in zip(answers, remaining, strict=False) for _ in a.tokens]
-        )[mask]
+        )[own]
         if settings.kl_weight:
             with torch.no_grad(), policy.using(reference):
-                anchor = policy.logprobs(part, settings.temperature, removal)[mask]
-            totals["rows_reference"] += check_rows(removal, rows, "the KL reference")
+                anchor = policy.logprobs(part, settings.temperature, twin)[own]
 
-        logprobs = policy.logprobs(part, settings.temperature, removal)[mask]
+        logprobs = policy.logprobs(part, settings.temperature, removal).index_select(0, own)
         # The ratio is 1, since the answers came from these weights; only its gradient matters.
         loss = -(weights * (logprobs - logprobs.detach()).exp()).sum()
+        kl = torch.zeros_like(loss)
         if settings.kl_weight:
             log_ratio = anchor - logprobs
             kl = (log_ratio.expm1() - log_ratio).sum()
             loss = loss + settings.kl_weight * kl
-            totals["kl"] += kl.item() / trained
         (loss / divisor).backward()
-        totals["rows_update"] += check_rows(removal, rows, "the update")
 
-        sampled = policy.tensor([value for answer in answers for value in answer.logprobs])[mask]
-        totals["logprob_gap"] += (sampled - logprobs).abs().sum().item() / trained
-        totals["loss"] += loss.item() / divisor
-    return totals
+        sampled = policy.tensor([value for answer in answers for value in answer.logprobs])[own]
+        sums.append(torch.stack([loss, kl, (sampled - logprobs).abs().sum()]).detach())
+
+    totals, rows = {"loss": 0.0, "kl": 0.0, "logprob_gap": 0.0}, token_count(groups)
+    for each in sums:
+        for name, value, count in zip(
+            totals, each.tolist(), (divisor, trained, trained), strict=True
+        ):
+            totals[name] += value / count
+    return totals | {
+        "rows_reference": check_rows(twin, rows if settings.kl_weight else 0, "the KL reference"),
+        "rows_update": check_rows(removal, rows, "the update"),
+    }
