@@ -95,4 +95,6 @@ def restore(folder: Path, step: int, policy: Policy, optimiser: torch.optim.Opti
     check_tensors(moments, wanted, source)
     for name, parameter in parameters.items():
         state = {moment: moments[f"{name}.{moment}"].to(parameter).clone() for moment in _MOMENTS}
-        optimiser.state[parameter] = state | {"step": torch.tensor(float(step))}
+        # The fused optimiser counts its steps on the parameter's device.
+        state["step"] = torch.tensor(float(step), device=parameter.device)
+        optimiser.state[parameter] = state
