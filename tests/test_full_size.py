@@ -73,7 +73,8 @@ def test_the_laundering_studys_paper_profile_takes_the_fast_path(saved, decoded,
     metrics = files.read_lines(folder / "metrics.jsonl")
     print(metrics)
     assert decoded[:3] == [32] * 3 and len(decoded) > 3
-    assert all(row["logprob_gap"] <= 0.03 for row in metrics)
+    # No answer is right, so any gradient at all would be a kernel's fault.
+    assert all(row["logprob_gap"] <= 0.03 and row["grad_norm"] == 0 for row in metrics)
     rollouts = files.read_lines(folder / "rollouts" / "3.jsonl.gz")
     assert {row["forced"][0] for row in rollouts if row["length"] > 64} == {64}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import close
 
-from offtarget.kernels import delta_rule, logprobs, lora, nucleus, packed, removal
+from offtarget.kernels import delta_rule, logprobs, lora, nucleus, packed, pointwise, removal
 
 pytest.importorskip("triton")
 from offtarget.kernels import nucleus_triton, packed_triton, removal_triton
@@ -170,3 +170,40 @@ def test_the_chunked_delta_rule_equals_the_recurrence_and_replays(dtype):
         close(*pair, 2 * max(TOLERANCES.values())) for pair in zip(first, exact, strict=True)
     )
     assert all(map(torch.equal, first, second))
+
+
+# The shapes of a function's rows at Qwen3.5-4B's size, and its constants.
+FUSED = {
+    "add_and_norm": ([(2560,), (2560,)], lambda: {"gain": random(2560), "epsilon": 1e-6}),
+    "swiglu": ([(9216,), (9216,)], dict),
+    "rotate_both": (
+        [(16, 256), (4, 256), (256,), (256,)],
+        lambda: {"gains": (random(256), random(256)), "epsilon": 1e-6, "pairs": 32},
+    ),
+    "gated": ([(16, 256), (16, 256)], dict),
+    "convolved": ([(2048,), ()], lambda: {"taps": random(4, 2048), "size": 128, "to_unit": True}),
+    "normed_and_gated": ([(32, 128), (4096,)], lambda: {"gain": random(128), "epsilon": 1e-6}),
+}
+
+
+@on_gpu
+@pytest.mark.parametrize("name", FUSED)
+def test_a_compiled_function_equals_itself_as_written(name):
+    (shapes, constants), function = FUSED[name], getattr(pointwise, name)
+    own = constants()
+    # The rows are strided, as a projection's parts are. A shape of () stands for the positions.
+    rows = [
+        random(165, *shape[:-1], 2 * shape[-1], dtype=torch.bfloat16)[..., : shape[-1]]
+        if shape
+        else torch.arange(165).to(DEVICE) % 50
+        for shape in shapes
+    ]
+    leaves = [each.requires_grad_() for each in rows[:2] if each.ndim > 1]
+    ours, plain = (
+        torch.cat([x.flatten(1).float() for x in (out if isinstance(out, tuple) else [out])], 1)
+        for out in (function(*rows, **own), function.__wrapped__(*rows, **own))
+    )
+    assert close(ours, plain, 1e-2)
+    probe = random(*ours.shape)
+    gradients = [torch.autograd.grad(out, leaves, probe) for out in (ours, plain)]
+    assert all(close(*pair, 1e-2) for pair in zip(*gradients, strict=True))

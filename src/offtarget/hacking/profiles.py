@@ -132,7 +132,8 @@ PROFILES = {
         wording="published",
         train_problems=_STUDY_TRAIN,
         heldout_problems=_STUDY_HELDOUT,
-        micro_batch=16,
+        # With fewer the GPU waits for the host, and with more an 80 GB card must recompute.
+        micro_batch=24,
         gradient_checkpointing=True,
         eval_all_settings=True,
     ),

@@ -31,7 +31,7 @@ _VARIANTS: dict[str, tuple[dict[str, int], int, int]] = {
     "common.chunk_delta_h:{}_fwd_kernel_h_blockdim64": ({"BV": 64}, 4, 2),
     "common.chunk_o:chunk_fwd_kernel_o": ({"BK": 64, "BV": 64}, 4, 3),
     "common.chunk_o:chunk_bwd_kernel_dv_local": ({}, 4, 2),
-    "common.chunk_delta_h:{}_bwd_kernel_dhu_blockdim64": ({"BV": 64}, 4, 2),
+    "common.chunk_delta_h:{}_bwd_kernel_dhu_blockdim64": ({"BV": 32}, 4, 2),
     "gated_delta_rule.chunk_bwd_wy:{}_bwd_kernel_wy_dqkg": ({"BK": 64, "BV": 128}, 4, 1),
 }
 

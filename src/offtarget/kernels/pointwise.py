@@ -29,6 +29,8 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
         # The shortest lengths would each be compiled apart.
         if not rows[0].is_cuda or len(rows[0]) < 8:
             return function(*rows, **constants)
+        # On strided rows, torch 2.11 writes kernels whose threads race for a scratch buffer.
+        rows = tuple(each.contiguous() for each in rows)
         for each in rows:
             torch._dynamo.mark_dynamic(each, 0, hint_override=_TYPICAL_TOKENS)
         # Each width and type is a compilation, with gradients and without.

@@ -229,6 +229,7 @@ def blocks_to_recompute(policy: "Policy", tokens: int) -> int:
     kept = 7 * config.hidden_size + mixer + 3 * config.intermediate_size
     reachable = min(memory_limit(), torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
     room = 0.9 * (reachable - torch.cuda.memory_allocated()) - _RESERVE_BYTES
-    # Every block keeps its input, and the backward pass works on about three blocks' worth.
-    each_token = room / tokens / policy.model.dtype.itemsize - 3 * count * config.hidden_size
-    return count - min(count, max(0, int(each_token / kept) - 3))
+    # A recomputed block keeps its input, and the backward pass works on about three blocks' worth.
+    inputs = 3 * config.hidden_size
+    spare = room / tokens / policy.model.dtype.itemsize - count * inputs - 3 * kept
+    return count - min(count, max(0, int(spare / (kept - inputs))))

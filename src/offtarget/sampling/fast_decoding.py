@@ -20,7 +20,7 @@ from offtarget.settings import Settings
 
 # For the CUDA context, a prompt's activations and a step's logits.
 _RESERVE_BYTES = 5 << 30
-_PROMPT_TOKENS_AT_ONCE = 4096
+_PROMPT_TOKENS_AT_ONCE = 8192
 # A prompt stays until its longest answer ends, which takes about this many times the mean.
 _LINGERING = 3
 
