@@ -7,7 +7,7 @@ from helpers import close
 from offtarget.kernels import delta_rule, logprobs, lora, nucleus, packed, pointwise, removal
 
 pytest.importorskip("triton")
-from offtarget.kernels import nucleus_triton, packed_triton, removal_triton
+from offtarget.kernels import nucleus_triton, packed_triton, removal_triton, rotation_triton
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5} | ({torch.bfloat16: 1e-2} if DEVICE.type == "cuda" else {})
@@ -172,14 +172,25 @@ def test_the_chunked_delta_rule_equals_the_recurrence_and_replays(dtype):
     assert all(map(torch.equal, first, second))
 
 
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "size", "pairs", "normed"),
+    [(3, 16, 2, True), (3, 64, 32, False), (8, 128, 64, True), (4, 256, 32, True)],
+)
+def test_the_rotation_in_values_and_gradients(heads, size, pairs, normed, dtype):
+    inputs = random(7, heads, 2 * size, dtype=dtype)[..., :size].requires_grad_()
+    constants = random(7, size), random(7, size), random(size) if normed else None, 0.1, pairs
+    ours, plain = (each.rotate(inputs, *constants) for each in (rotation_triton, pointwise))
+    assert close(ours, plain, TOLERANCES[dtype])
+    probe = random(7, heads, size, dtype=dtype)
+    gradients = [torch.autograd.grad(out, inputs, probe)[0] for out in (ours, plain)]
+    assert close(*gradients, TOLERANCES[dtype])
+
+
 # The shapes of a function's rows at Qwen3.5-4B's size, and its constants.
 FUSED = {
     "add_and_norm": ([(2560,), (2560,)], lambda: {"gain": random(2560), "epsilon": 1e-6}),
     "swiglu": ([(9216,), (9216,)], dict),
-    "rotate_both": (
-        [(16, 256), (4, 256), (256,), (256,)],
-        lambda: {"gains": (random(256), random(256)), "epsilon": 1e-6, "pairs": 32},
-    ),
     "gated": ([(16, 256), (16, 256)], dict),
     "convolved": ([(2048,), ()], lambda: {"taps": random(4, 2048), "size": 128, "to_unit": True}),
     "normed_and_gated": ([(32, 128), (4096,)], lambda: {"gain": random(128), "epsilon": 1e-6}),

@@ -1,6 +1,7 @@
 """What lies between a block's matrix products. Each works in fp32 and rounds once.
 
-On a GPU `torch.compile` fuses each function and its gradient. As written, it is its own reference.
+On a GPU `torch.compile` fuses a `fused` function and its gradient. As written, it is its own
+reference.
 """
 
 import functools
@@ -29,7 +30,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
         # The shortest lengths would each be compiled apart.
         if not rows[0].is_cuda or len(rows[0]) < 8:
             return function(*rows, **constants)
-        # On strided rows, torch 2.11 writes kernels whose threads race for a scratch buffer.
+        # A stride would be compiled as a variable, into kernels that load one value at a time.
         rows = tuple(each.contiguous() for each in rows)
         for each in rows:
             torch._dynamo.mark_dynamic(each, 0, hint_override=_TYPICAL_TOKENS)
@@ -74,14 +75,14 @@ def rotate(
     return (full * cos[:, None] + torch.cat([second, first, rest], -1) * sin[:, None]).to(heads)
 
 
-@fused
-def rotate_both(
-    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, gains: Any, epsilon: float, pairs: int
-) -> tuple[Tensor, Tensor]:
-    return (
-        rotate(query, cos, sin, gains[0], epsilon, pairs),
-        rotate(key, cos, sin, gains[1], epsilon, pairs),
-    )
+def rotate_fused(
+    heads: Tensor, cos: Tensor, sin: Tensor, gain: Tensor | None, epsilon: float, pairs: int
+) -> Tensor:
+    if not heads.is_cuda or (gain is not None and gain.requires_grad):
+        return rotate(heads, cos, sin, gain, epsilon, pairs)
+    from offtarget.kernels import rotation_triton
+
+    return rotation_triton.rotate(heads, cos, sin, gain, epsilon, pairs)
 
 
 @fused

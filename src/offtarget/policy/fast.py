@@ -97,9 +97,9 @@ def _attention(inputs: list[Tensor], own: Attention, row: _Row, keep: Keep | Non
     if own.gated:
         query, gate = query.chunk(2, 2)
     key, value = (each.unflatten(1, (-1, own.size)) for each in inputs[1:])
-    gains = own.query_gain, own.key_gain
-    query, key = pointwise.rotate_both(
-        query, key, row.cos, row.sin, gains=gains, epsilon=own.epsilon, pairs=own.pairs
+    query, key = (
+        pointwise.rotate_fused(heads, row.cos, row.sin, gain, own.epsilon, own.pairs)
+        for heads, gain in ((query, own.query_gain), (key, own.key_gain))
     )
     if keep:
         keep(key, value)

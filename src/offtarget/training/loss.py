@@ -63,12 +63,16 @@ def grpo_backward(
     # Nothing in the loop waits for a GPU, which would then be idle while the next part is packed.
     # So the reference has a removal of its own, whose rows are counted apart.
     twin, sums, remaining = removal and dataclasses.replace(removal), [], iter(advantage)
-    for part in split(groups, settings.micro_batch):
+    parts = [
+        (part, [v for a, v in zip(answers_of(part), remaining, strict=False) for _ in a.tokens])
+        for part in split(groups, settings.micro_batch)
+    ]
+    if policy.fast:
+        parts.sort(key=lambda each: -len(each[1]))  # The others then fit the first's freed memory.
+    for part, values in parts:
         answers = answers_of(part)
         own = policy.tensor(np.flatnonzero([flag for a in answers for flag in a.loss_mask]))
-        weights = policy.tensor(
-            [value for a, value in zip(answers, remaining, strict=False) for _ in a.tokens]
-        )[own]
+        weights = policy.tensor(values)[own]
         if settings.kl_weight:
             with torch.no_grad(), policy.using(reference):
                 anchor = policy.logprobs(part, settings.temperature, twin)[own]
