@@ -178,11 +178,16 @@ def run_steps(
 ) -> dict[str, Row]:
     """Medians for `sampling`, `update` and `step`, from the GRPO loop that every run takes."""
     counts = {"prompts_per_step": len(prompts), "steps": repeats + 1, "eval_steps": [repeats + 1]}
+
+    def score(group: Group, step: int) -> list[Score]:
+        """The first step only warms up, for which two answers a group are enough."""
+        return [Score(n % 2, keep=step > 1 or n < 2) for n in range(len(group.answers))]
+
     with tempfile.TemporaryDirectory() as folder:
         metrics = train_grpo(
             sampler.policy,
             prompts,
-            lambda group, _: [Score(index % 2) for index in range(len(group.answers))],
+            score,
             sampler.settings.updated(counts),
             seed=0,
             folder=Path(folder),
