@@ -1,6 +1,6 @@
 """The speed chapter's tables, from the rows that `offtarget bench` wrote."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
@@ -14,8 +14,14 @@ STEP = {
     "sampling_no_removal": "Sampling, with no removal",
     "update": "Reference pass and update",
 }
-SHORT = {"short_step": "Short step"}
-MEMORY = {"step_longest": "Longest step", "step_40gib": "Whole step, within 40 GiB"}
+EVALUATION = {"evaluation": "Two cells"}
+SHORT = {"short_step": "Short step of Qwen3", "laundering_short_step": "Short step of Qwen3.5"}
+PEERS = ("offtarget", "plain", "trl")
+MEMORY = {
+    "step_40gib": "Hacking step within 40 GiB",
+    "laundering_step_40gib": "Laundering step within 40 GiB",
+    "step_longest": "Longest hacking step",
+}
 LAUNDERING = {
     "laundering_step": "Whole step",
     "laundering_sampling": "Sampling",
@@ -38,7 +44,8 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
 
 
-def table(names: Mapping[str, str]) -> Html:
+def table(names: Mapping[str, str], codes: Sequence[str] = ("offtarget",)) -> Html:
+    """The rows of these names, and word of each that has no row for one of the `codes`."""
     tables = [
         page.table(
             [
@@ -56,11 +63,23 @@ def table(names: Mapping[str, str]) -> Html:
         )
         for device, own in _by_device(names)
     ]
-    return page.join(tables or [page.paragraph("This has not been measured.")])
+    rows = pd.read_csv(resources.BENCHMARKS)
+    measured = set(zip(rows["name"], rows["implementation"], strict=True))
+    missing = [
+        f"{names[name]} ({code})"
+        for name in names
+        for code in codes
+        if (name, code) not in measured
+    ]
+    if missing:
+        tables.append(page.paragraph(f"Not measured: {page.listed(missing)}."))
+    return page.join(tables)
 
 
 def agreement() -> Html:
-    names, sentences = {"step": "whole step", "short_step": "short step"}, []
+    names = {"step": "hacking step", "laundering_step": "laundering step"}
+    names |= {name: label[0].lower() + label[1:] for name, label in SHORT.items()}
+    sentences = []
     for device, own in _by_device(names):
         gaps = page.listed(
             f"{row['logprob_gap']:.4f} in the {names[row['name']]}"
@@ -72,8 +91,8 @@ def agreement() -> Html:
             f"many nats on average, in the worst timed step: {gaps}."
         )
         sentences += [
-            f"Two runs of {row['repeats']} short steps from one seed, in one process, wrote the "
-            f"same tokens in {page.percent(row['replayed'])} of their answers."
+            f"In the {names[row['name']]}, two runs from one seed, in one process, wrote the same "
+            f"tokens in {page.percent(row['replayed'])} of their answers."
             for row in own.dropna(subset="replayed").to_dict("records")
         ]
     return page.paragraph(*sentences)
