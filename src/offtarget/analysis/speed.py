@@ -27,6 +27,7 @@ LAUNDERING = {
     "laundering_sampling": "Sampling",
     "laundering_update": "Update",
 }
+CPU = {"cpu_step": "Whole step"}
 KERNELS = {
     "removal": "Removal",
     "logprobs": "Log-probabilities",

@@ -105,7 +105,7 @@ def chunked(
 @functools.cache
 def _fla() -> Callable[..., tuple[Tensor, Tensor]] | None:
     if not importlib.util.find_spec("fla"):
-        log.warning("fla-core is not installed, so recurrent blocks train several times slower")
+        log.warning("recurrent blocks train several times slower without offtarget's gpu extra")
         return None
     import triton
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
