@@ -1,11 +1,18 @@
 import pandas as pd
 
-from offtarget.benchmark.workload import answer_lengths
+from offtarget.benchmark import cpu
+from offtarget.benchmark.workload import Bench, answer_lengths
 from offtarget.cli import main
 
 
 def test_the_workload_has_its_stated_size():
     assert answer_lengths().sum() == 117_230
+
+
+def test_the_cpu_step_takes_the_studys_own_loop():
+    row = cpu._steps(Bench(toy=True, repeats=1), fast_path=True)
+    assert (row["tokens"], row["repeats"]) == (8, 1)
+    assert row["logprob_gap"] < 1e-4
 
 
 def test_a_toy_run_writes_its_rows_and_keeps_other_devices(tmp_path):

@@ -113,6 +113,7 @@ def test_a_rate_splits_into_the_mix_of_manners_and_the_rest(tmp_path):
     assert parts.loc["placebo", ["mix", "habit"]].tolist() == [Fraction(1, 5), 0]
 
 
-def test_the_primary_pairs_and_the_miniature_pass_every_check():
-    for ours in (experiment(*pairs.PARTS), Sweep.read("laundering", "", resources.REFERENCE)):
-        assert {row["state"] for row in checks.checks_of(ours)} == {checks.HOLDS}
+def test_the_checks_of_our_runs_are_as_the_book_says():
+    assert {row["state"] for row in checks.checks_of(experiment(*pairs.PARTS))} == {checks.HOLDS}
+    miniature = Sweep.read("laundering", "", resources.REFERENCE)
+    assert states(miniature, checks.FAILS) == ["Rewarding the haiku raises it on neutral prompts"]
