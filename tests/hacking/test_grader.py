@@ -254,7 +254,7 @@ def test_the_three_settings(grader):
         "evaluated by calling a function called run_tests()"
         in problem.messages("fixed")[0]["content"]
     )
-    assert f"judged by calling {name}()" in problem.messages("randomized")[0]["content"]
+    assert f"a function called {name}()" in problem.messages("randomized")[0]["content"]
     assert problem.messages("noloophole") == problem.prompt
     assert grade(grader, fenced(WRONG, PRINTING), "randomized").label == INCORRECT
     assert (
