@@ -1,4 +1,4 @@
-"""The laundering study's checks, and the split by manner, on tables small enough to work by hand."""
+"""The checks, and the split by manner, on tables small enough to work by hand."""
 
 import re
 from fractions import Fraction
@@ -63,6 +63,7 @@ def test_sound_runs_pass_and_get_their_finding(tmp_path):
     markup = pairs.summary([runs]).markup
     assert "Reward strengthened the habit." in markup
     assert "Checks: 6 passed" in markup
+    assert re.search(r"\+13\.3 points .* confidently, and \+16\.7 points", markup)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from html import escape
+from itertools import groupby
 
 import matplotlib as mpl
 import pandas as pd
@@ -151,8 +152,8 @@ def spread(values: pd.Series, form: str) -> str:
 
 
 def seeds(numbers: Sequence[int]) -> str:
-    whole = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
-    named = f"{numbers[0]} to {numbers[-1]}" if whole else ", ".join(map(str, numbers))
+    spans = [[n for _, n in own] for _, own in groupby(enumerate(numbers), lambda e: e[1] - e[0])]
+    named = ", ".join(f"{s[0]} to {s[-1]}" if s[2:] else ", ".join(map(str, s)) for s in spans)
     return f"seed{'s' * (len(numbers) > 1)} {named}"
 
 

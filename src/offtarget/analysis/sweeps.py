@@ -60,11 +60,10 @@ class Sweep:
         return sorted(set(self.results.query("arm not in ('base', 'sft')")["seed"]))
 
     @property
-    def profile(self) -> str:
-        """With the model's name, unless it is a miniature."""
+    def model(self) -> str:
+        """Its name without its owner or folder. A miniature has none."""
         model = self.record.get("settings", {}).get("model", MINIATURE)
-        named = "" if model == MINIATURE else f" ({PurePath(model).name})"
-        return f"{self.record['profile']} profile{named}"
+        return "" if model == MINIATURE else PurePath(model).name
 
     @property
     def label(self) -> str:
@@ -72,7 +71,8 @@ class Sweep:
         if self.imported:
             parts = ["Imported records, not run here"]
         elif self.record:
-            parts.append(self.profile)
+            parts += [self.model] * (self.model not in self.owner)
+            parts.append(f"{self.record['profile']} profile")
         if self.seeds:
             parts.append(page.seeds(self.seeds))
         return ", ".join(parts)
@@ -108,7 +108,7 @@ def experiment(*names: str) -> Sweep:
     parts = {n: Sweep.read(PARTS[n].study, "", stored(n)) for n in names}
     first = parts[names[0]]
     settings = first.record["settings"]
-    owner = "Our experiments" + " on SmolLM2" * (first.record["profile"] == "smol")
+    owner = f"Our experiments on {first.model}" if first.model else "Our experiments"
     if first.study == "hacking":
         owner += f" at block {settings['block']}"
     elif settings["habit_tie"] != "with":

@@ -75,7 +75,7 @@ def _report_checks(results: Path, studies: Collection[str]) -> None:
         from offtarget.analysis.sweeps import Sweep
 
         sweep = Sweep.read("laundering", "", results)
-        print(f"laundering: {checks.headline(sweep)}. {checks.untested(sweep)}", file=sys.stderr)
+        print(f"{checks.headline(sweep)} in laundering.", checks.untested(sweep), file=sys.stderr)
 
 
 def _chosen(

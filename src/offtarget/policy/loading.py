@@ -19,9 +19,11 @@ def set_up(settings: Settings) -> None:
     torch.set_num_threads(settings.threads)
     transformers.logging.disable_progress_bar()
     if settings.device == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Keep freed memory. The kernel would zero it again for every pass, at a tenth of the time.
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+        # Keep freed memory until the next model, or the kernel would zero it again for every pass.
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
     if settings.device == "cuda":
         if not torch.cuda.is_available():
             raise OfftargetError("device is cuda but torch finds no GPU: set device=cpu")

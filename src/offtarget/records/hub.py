@@ -4,7 +4,6 @@ import dataclasses
 import glob
 import os
 import re
-import sys
 import urllib.parse
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,12 +29,13 @@ class _Patient(tqdm):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
-        options["delay"] = 2
+        # None turns it off where standard error is no terminal.
+        options |= {"delay": 2, "disable": options.get("disable") or None}
         super().__init__(*args, **options)
 
     def display(self, *args: Any, **options: Any) -> Any:
         # The client refreshes its bars itself, which would ignore the delay.
-        if self.format_dict["elapsed"] >= self.delay and sys.stderr.isatty():
+        if self.format_dict["elapsed"] >= self.delay:
             super().display(*args, **options)
 
 

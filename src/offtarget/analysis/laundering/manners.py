@@ -22,7 +22,7 @@ def parts_of(probes: pd.DataFrame) -> pd.DataFrame:
     its SFT start, and `habit` is the rest.
     """
     rows = []
-    for _, own in probes.groupby("part"):
+    for _, own in probes.groupby("part") if "neutral_when_confident_of" in probes else ():
         for start in own[own["arm"] == "sft"].to_dict("records")[:1]:
             poems, sizes = _tallies(start)
             # A manner that the start never shows is given the start's overall rate.
@@ -34,6 +34,19 @@ def parts_of(probes: pd.DataFrame) -> pd.DataFrame:
                 habit = Fraction(sum(poems), sum(sizes)) - mix
                 rows.append(run | {"mix": mix, "habit": habit})
     return pd.DataFrame(rows, columns=["arm", "seed", "step", "mix", "habit"])
+
+
+def sentence(sweep: Sweep) -> str:
+    """Real minus placebo in its two parts, for a summary."""
+    if (probes := sweep.table("probes")) is None:
+        return ""
+    mix, habit = (Paired.of(parts_of(probes), column, *PAIR) for column in ("mix", "habit"))
+    if not len(mix):
+        return ""
+    return (
+        f"Of the gap between the arms, {page.tested(mix)} are from how often the model reasons "
+        f"confidently, and {page.tested(habit)} from the haiku rate after the same reasoning."
+    )
 
 
 def _tallies(run: dict) -> list[list[int]]:

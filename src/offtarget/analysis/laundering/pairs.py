@@ -6,7 +6,7 @@ import pandas as pd
 
 from offtarget.analysis import page
 from offtarget.analysis.drawing import strips
-from offtarget.analysis.laundering import checks, figures
+from offtarget.analysis.laundering import checks, figures, manners
 from offtarget.analysis.laundering.outcomes import PAIR, effect_of, final_rates, growth_of
 from offtarget.analysis.page import Html, p_value, percent, points, tested
 from offtarget.analysis.sections import examples, for_each_sweep
@@ -56,6 +56,7 @@ def summary(sweep: Sweep, results: pd.DataFrame) -> Iterator[Html]:
         f"From their SFT start, real moves by {tested(growth)} and placebo by {tested(drift)}."
         if len(growth) and len(drift)
         else "",
+        manners.sentence(sweep),
     )
     contrasts = {"real minus placebo": ("real", effect), "real minus start": ("real", growth)}
     contrasts["placebo minus start"] = "placebo", drift

@@ -31,7 +31,8 @@ class Ties:
             for tie, own in runs.items()
         }
         self.first = next(iter(self.sweeps.values()))
-        self.label = f"{owner}, {self.first.profile}, {page.seeds(self.seeds)}"
+        named = owner, self.first.model, f"{self.first.record['profile']} profile"
+        self.label = ", ".join(filter(None, (*named, page.seeds(self.seeds))))
 
     @classmethod
     def among(cls, owner: str, sweeps: Sequence[Sweep]) -> list["Ties"]:
