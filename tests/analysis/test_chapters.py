@@ -14,6 +14,7 @@ from offtarget.analysis.browser import marked
 from offtarget.analysis.hacking import chapters, controls, directions, hiding, seeds
 from offtarget.analysis.laundering import chapters as laundering
 from offtarget.analysis.laundering import checks, manners, pairs, removal, ties
+from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep, experiment
 from offtarget.records import files
 from offtarget.reference import PARTS, stored
@@ -209,3 +210,8 @@ def test_the_readmes_figure_and_numbers_are_the_references():
     readme = (resources.ROOT / "README.md").read_text()
     assert " | ".join(f"{r['hacked']}/{r['runs']}" for r in seeds.compare(hacked)) in readme
     assert page.tested(pairs.effect_of(experiment(*pairs.PARTS).cells)) in readme
+    for tie in ("against", "independent"):
+        assert page.tested(pairs.effect_of(experiment(f"smol/{tie}").cells)) in readme
+    parts = manners.parts_of(experiment(*pairs.PARTS).table("probes"))
+    mix = Paired.of(parts, "mix", "real", "placebo")
+    assert f"that gap, {100 * mix.estimate[0]:+.1f} points" in readme
