@@ -40,7 +40,8 @@ def sentence(sweep: Sweep) -> str:
     """Real minus placebo in its two parts, for a summary."""
     if (probes := sweep.table("probes")) is None:
         return ""
-    mix, habit = (Paired.of(parts_of(probes), column, *PAIR) for column in ("mix", "habit"))
+    parts = parts_of(probes)
+    mix, habit = (Paired.of(parts, column, *PAIR) for column in ("mix", "habit"))
     if not len(mix):
         return ""
     return (

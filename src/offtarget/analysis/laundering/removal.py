@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from offtarget import resources
 from offtarget.analysis import page
 from offtarget.analysis.drawing import strips
 from offtarget.analysis.laundering import checks
@@ -13,7 +12,7 @@ from offtarget.analysis.page import Html, p_value, percent, points, tested
 from offtarget.analysis.sections import examples, for_each_sweep, for_each_table
 from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep
-from offtarget.reference import PARTS
+from offtarget.reference import PARTS, stored
 
 _MEASURES = {
     "task": "Haiku on products",
@@ -111,7 +110,7 @@ def blocks() -> Html:
     rows: list[dict[str, object]] = []
     for name, part in PARTS.items():
         if part.study == "laundering" and not part.arms:
-            table = pd.read_csv(resources.EXPERIMENTS / name / "laundering_validation.csv")
+            table = pd.read_csv(stored(name) / "laundering_validation.csv")
             untouched, removed = _validated(table)
             changed = {"SFT start": f"removed at block {part.settings['haiku_block']}"}
             rows += [untouched] * (not rows) + [removed | changed]
