@@ -153,6 +153,9 @@ def logprobs(policy: "Policy", groups: Sequence[Group], temperature: float, edit
     hidden, rows = predicting(policy, groups, edit)
     tokens = torch.tensor([token for answer in answers_of(groups) for token in answer.tokens])
     (nodes, following), places = torch.stack([rows, tokens]).unique(dim=1, return_inverse=True)
-    head = functools.partial(project, policy.model.get_output_embeddings())
+
+    def head(rows: Tensor) -> Tensor:
+        return policy.bar(project(policy.model.get_output_embeddings(), rows))
+
     scores = token_logprobs(head, hidden.index_select(0, nodes), following, temperature)
     return scores.index_select(0, places)

@@ -6,10 +6,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Prompt:
-    """`id` names the problem. It is recorded, and the answers' randomness derives from it."""
+    """`id` names the problem. It is recorded, and the answers' randomness derives from it.
+
+    Every sampled answer is made to begin with `opening`, which a removal covers as it does them.
+    """
 
     id: str
     tokens: tuple[int, ...]
+    opening: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ from offtarget.records import references
 from offtarget.settings import Settings
 
 log = logging.getLogger(__name__)
+# Finite, so that a barred token which is forced into an answer still has a log-probability.
+_BARRED_LOGIT = -1e4
 
 
 class Policy:
@@ -42,6 +44,9 @@ class Policy:
         # Recurrent state is updated in place, so no gradient can flow back through its cache.
         self.shares_prompts = all(isinstance(x, DynamicLayer) for x in self.new_cache().layers)
         self.fast = fast_path and model.device.type == "cuda"
+        self.barred: tuple[int, ...] = ()
+        # Kept, because a captured decoding step holds their addresses.
+        self._barred_ids: dict[tuple[int, ...], Tensor] = {}
         self._check_fast_path()
         self._check_head()
 
@@ -85,6 +90,21 @@ class Policy:
         finally:
             for name, parameter in parameters.items():
                 parameter.data = own[name]
+
+    @contextlib.contextmanager
+    def barring(self, tokens: Sequence[int]) -> Iterator[None]:
+        """Give these tokens no probability, in the sampler and the trainer alike."""
+        before, self.barred = self.barred, tuple(tokens)
+        self._barred_ids.setdefault(self.barred, self.tensor(self.barred))
+        try:
+            yield
+        finally:
+            self.barred = before
+
+    def bar(self, logits: Tensor) -> Tensor:
+        if not self.barred:
+            return logits
+        return logits.index_fill(-1, self._barred_ids[self.barred], _BARRED_LOGIT)
 
     def prompt(
         self, id: str, messages: Sequence[Mapping[str, str]], thinking: bool = False
@@ -199,7 +219,7 @@ class Policy:
             logits = logits / divisor
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = (logits / cap).tanh() * cap
-        return logits
+        return self.bar(logits)
 
     def new_cache(self) -> Any:
         return DynamicCache(config=self.config)

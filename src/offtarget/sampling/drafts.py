@@ -26,7 +26,7 @@ class Draft:
         self.uniforms = seeds.generator(*key).random(settings.max_answer_tokens)
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
-        self.forced: dict[int, int] = {}
+        self.forced = dict(enumerate(prompt.opening))
 
     @property
     def stopped(self) -> bool:
@@ -39,7 +39,7 @@ class Draft:
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        if len(self.tokens) == self.budget:
+        if len(self.tokens) == self.budget and not self.prompt.opening:
             closing = self.closing(*map(self.policy.decode, (self.prompt.tokens, self.tokens)))
             self.forced = dict(enumerate(self.policy.encode(closing), self.budget))
 
@@ -65,7 +65,7 @@ def grouped(prompts: Sequence[Prompt], count: int, drafts: Sequence[Draft]) -> l
 
 def advance(drafts: Sequence[Draft], logits: Tensor, settings: Settings) -> Tensor:
     """Give each draft its next token, from logits [drafts or 1, vocabulary]. Returns the tokens."""
-    scores = (logits.float() / settings.temperature).log_softmax(-1)
+    scores = (drafts[0].policy.bar(logits).float() / settings.temperature).log_softmax(-1)
     if scores[:, 0].isnan().any():
         raise OfftargetError(NOT_FINITE)
     draws = [draft.uniforms[len(draft.tokens)] for draft in drafts]

@@ -74,7 +74,8 @@ class Graphs:
         table: [FIELDS and then STRETCH forced tokens or -1, rows]; uniforms: [STRETCH, rows].
         """
         rows = table.shape[1]
-        key = rows, self.kind, settings.temperature, settings.top_p, frozenset(policy.stop_tokens)
+        tokens = frozenset(policy.stop_tokens), policy.barred
+        key = rows, self.kind, settings.temperature, settings.top_p, tokens
         own = self.steps[key] = self.steps.get(key) or _Step(policy, rows, self.kind)
         own.table.copy_(torch.from_numpy(table))
         own.uniforms.copy_(torch.from_numpy(uniforms))

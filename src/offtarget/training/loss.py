@@ -56,8 +56,7 @@ def grpo_backward(
     `reference` holds the adapter weights of the KL term's reference policy.
     """
     divisor = max(1, int(loss_mask(policy, groups).sum())) if settings.loss == "token_mean" else 1
-    # A removal's rows are counted against all of a step's tokens, so with one all are scored.
-    if settings.fast_path and not settings.kl_weight and not removal:
+    if settings.fast_path and not settings.kl_weight:
         groups, advantage = _with_advantage(groups, advantage)
     trained = max(1, int(loss_mask(policy, groups).sum()))
     # Nothing in the loop waits for a GPU, which would then be idle while the next part is packed.

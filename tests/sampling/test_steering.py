@@ -1,0 +1,52 @@
+"""Barred tokens and forced openings, on each of the three decoding loops."""
+
+import dataclasses
+
+import pytest
+import torch
+from helpers import SETTINGS, make_policy, make_prompts, make_removal
+
+from offtarget.policy import cpu
+from offtarget.policy.groups import answers_of, token_count
+from offtarget.policy.removal import check_rows
+from offtarget.sampling import TorchSampler
+
+
+@pytest.fixture(params=["plain", "cpu", "packed"])
+def policy(request, monkeypatch):
+    monkeypatch.setattr(cpu, "NARROWEST", 0)
+    policy = make_policy()
+    policy.fast_path, policy.fast = request.param == "cpu", request.param == "packed"
+    return policy
+
+
+def agrees(policy, groups, removal=None):
+    sampled = torch.tensor([value for answer in answers_of(groups) for value in answer.logprobs])
+    with torch.no_grad():
+        return torch.allclose(sampled, policy.logprobs(groups, 0.7, removal), atol=2e-4)
+
+
+def test_a_barred_token_is_never_drawn_and_the_trainer_scores_the_same_distribution(policy):
+    def sample():
+        return TorchSampler(policy, SETTINGS).sample(make_prompts(3, 9), 4, [1])
+
+    free = sample()
+    barred = {answer.tokens[0] for answer in answers_of(free)}
+    with policy.barring(sorted(barred)):
+        groups = sample()
+        assert not barred & {token for answer in answers_of(groups) for token in answer.tokens}
+        assert agrees(policy, groups)
+    assert not agrees(policy, groups)
+    assert sample() == free
+
+
+def test_an_opening_is_forced_under_the_removal_and_gets_no_gradient(policy):
+    first, second = make_prompts(3, 9)
+    prompts, removal = [dataclasses.replace(first, opening=(7, 8, 9)), second], make_removal()
+    groups = TorchSampler(policy, SETTINGS).sample(prompts, 3, [1], removal)
+    check_rows(removal, token_count(groups), "sampling")
+    assert {(a.tokens[:3], a.loss_mask[:4]) for a in groups[0].answers} == {
+        ((7, 8, 9), (False, False, False, True))
+    }
+    assert all(all(answer.loss_mask) for answer in groups[1].answers)
+    assert agrees(policy, groups, removal)
