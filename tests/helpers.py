@@ -1,5 +1,6 @@
 """Tiny real models and hand-sized batches."""
 
+import contextlib
 import functools
 
 import torch
@@ -7,6 +8,8 @@ import transformers
 
 from offtarget.hacking.problems import Problem
 from offtarget.policy import Answer, Group, Policy, Prompt, Removal, adapters
+from offtarget.policy.hook import find_blocks
+from offtarget.policy.removal import each_of
 from offtarget.settings import Settings
 from offtarget.training import Score
 from offtarget.training.miniature import train_tokenizer
@@ -86,6 +89,31 @@ def make_group(prompt_length, *answer_lengths):
         for index, length in enumerate(answer_lengths)
     )
     return Group(Prompt(str(prompt_length), tokens(prompt_length, prompt_length)), tuple(answers))
+
+
+def stock_logprobs(model, groups, temperature=1.0, removals=None):
+    """The reference: no padding, no cache, the model's own logits and ordinary forward hooks."""
+
+    def project(first, strength, basis, centre, _module, _inputs, output):
+        hidden = output[0] if isinstance(output, tuple) else output
+        tail = hidden[:, first:]
+        tail = tail - strength * (tail @ basis - (0 if centre is None else centre)) @ basis.T
+        hidden = torch.cat([hidden[:, :first], tail], 1)
+        return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+
+    values = []
+    for group in groups:
+        first = len(group.prompt.tokens) - 1
+        with contextlib.ExitStack() as hooks:
+            for removal in each_of(removals):
+                for block, direction in removal.directions.items():
+                    hook = functools.partial(project, first, removal.strength, *direction)
+                    hooks.enter_context(find_blocks(model)[block].register_forward_hook(hook))
+            for answer in group.answers:
+                ids = torch.tensor([group.prompt.tokens + answer.tokens])
+                logits = model(input_ids=ids, use_cache=False).logits[0, first:-1] / temperature
+                values.append(logits.log_softmax(-1)[range(len(logits)), answer.tokens])
+    return torch.cat(values)
 
 
 def weights(policy):

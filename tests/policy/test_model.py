@@ -8,6 +8,7 @@ from helpers import (
     make_group,
     make_policy,
     make_removal,
+    stock_logprobs,
     take_gradient,
 )
 from hypothesis import given
@@ -21,31 +22,12 @@ from offtarget.policy.removal import check_rows
 GROUPS = [make_group(1, 3, 1), make_group(3, 2, 7, 1), make_group(30, 5, 9)]
 
 
-def one_by_one(policy, groups, temperature, removal):
-    """The reference: no padding, no cache, the model's own logits and an ordinary forward hook."""
-    values = []
-    for group in groups:
-        first = len(group.prompt.tokens) - 1
-
-        def project(_module, _inputs, output, first=first):
-            tail = output[:, first:]
-            tail = tail - removal.strength * tail @ removal.basis @ removal.basis.T
-            return torch.cat([output[:, :first], tail], 1)
-
-        with policy.blocks[removal.block].register_forward_hook(project):
-            for answer in group.answers:
-                ids = torch.tensor([group.prompt.tokens + answer.tokens])
-                logits = policy.model(ids).logits[0, first:-1] / temperature
-                values.append(logits.log_softmax(-1)[range(len(logits)), answer.tokens])
-    return torch.cat(values)
-
-
 @pytest.mark.parametrize("layout", ["default", "rows", "checkpointed"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_padding_sharing_and_checkpointing_change_no_value_or_gradient(family, layout):
     policy, removal = make_policy(family), make_removal(rank=2, strength=0.8)
     assert policy.shares_prompts == (family != "qwen3_5_text")
-    plain = one_by_one(policy, GROUPS, 0.7, removal)
+    plain = stock_logprobs(policy.model, GROUPS, 0.7, removal)
     plain.sum().backward()
     plain_gradient = take_gradient(policy)
 
@@ -97,7 +79,7 @@ def test_the_next_block_gets_no_component_from_the_last_prompt_token_on():
         (lambda: make_removal(block=BLOCKS), "out of range"),
         (lambda: make_removal(block=-1), "out of range"),
         (lambda: Removal(0, torch.eye(WIDTH + 1, 1)), "width 33"),
-        (lambda: Removal(0, torch.ones(WIDTH, 1)), "orthonormal"),
+        (lambda: Removal(0, torch.zeros(WIDTH, 1)), "orthonormal"),
         (lambda: Removal(0, torch.full([WIDTH, 1], torch.nan)), "orthonormal"),
     ],
 )

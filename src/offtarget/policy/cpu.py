@@ -14,7 +14,7 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from offtarget.kernels.logprobs import token_logprobs
 from offtarget.policy.groups import Group, answers_of
-from offtarget.policy.removal import Edits, each_of
+from offtarget.policy.removal import Edits, edits_at
 from offtarget.policy.tree import Tree
 
 if TYPE_CHECKING:
@@ -123,11 +123,10 @@ def forward(
 def edited(edit: Edits, nodes: Tensor, rows: Tensor, block: int, hidden: Tensor) -> Tensor:
     """Edit `hidden[nodes]`. An edit counts and records, so it is shown a row for each answer
     token: `rows` gives their places in `nodes`."""
-    for each in each_of(edit):
-        if each.block == block:
-            order = torch.arange(len(rows))
-            first = order[: len(nodes)].scatter_reduce(0, rows, order, "amin", include_self=False)
-            hidden = hidden.index_put((nodes,), each(hidden.index_select(0, nodes[rows]))[first])
+    for each in edits_at(edit, block):
+        order = torch.arange(len(rows))
+        first = order[: len(nodes)].scatter_reduce(0, rows, order, "amin", include_self=False)
+        hidden = hidden.index_put((nodes,), each(hidden.index_select(0, nodes[rows]), block)[first])
     return hidden
 
 

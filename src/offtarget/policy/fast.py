@@ -15,7 +15,7 @@ from offtarget.kernels.decoding import Attention, Recurrence
 from offtarget.policy import blocks
 from offtarget.policy.blocks import RECURRENT, Block, head_size
 from offtarget.policy.groups import Group
-from offtarget.policy.removal import Edits, each_of
+from offtarget.policy.removal import Edits, edits_at
 
 if TYPE_CHECKING:
     from offtarget.policy.model import Policy
@@ -153,7 +153,7 @@ def forward(
     one answer. `keep` is a `Keep` that is first given the block's index.
     """
     policy.check(edit)
-    model, edits = policy.model, {each.block: each for each in each_of(edit)}
+    model = policy.model
     spans = [span for n, own in lengths for span in [(0, n), *((n, n + m) for m in own)]]
     positions = policy.tensor(np.concatenate([np.arange(*span) for span in spans]))
     texts = delta_rule.Texts.of([prompt + sum(own) for prompt, own in lengths], model.device)
@@ -183,8 +183,9 @@ def forward(
         if index < recomputed:
             call = functools.partial(checkpoint, call, use_reentrant=False)
         hidden, change = call(hidden, change)
-        if index in edits and mask is not None:
-            hidden, change = edits[index].masked(hidden + change, mask), zero(block.dtype)
+        if mask is not None:
+            for each in edits_at(edit, index):
+                hidden, change = each.masked(hidden + change, mask, index), zero(block.dtype)
     gain = blocks.gain(model.base_model.norm, policy.config)
     return pointwise.add_and_norm(hidden, change, gain=gain, epsilon=row.epsilon)[1].to(model.dtype)
 

@@ -26,10 +26,15 @@ def check_adapter(reference: str, model: str, revision: str) -> None:
         )
 
 
-def check_removal(direction: Path | int, model: str, revision: str) -> None:
-    """`direction` is a file, or only the block of one that has yet to be found."""
+def check_removal(
+    direction: Path | int, model: str, revision: str, block: int | None = None
+) -> None:
+    """`direction` is a file, or only the block of one that has yet to be found.
+
+    `block` is as for `Removal.load`.
+    """
     config = loading.read_config(references.config_folder(model, revision)).get_text_config()
     if isinstance(direction, int):
         check_fit(Removal.unit(direction, config.hidden_size), config)
     else:
-        check_fit(Removal.load(direction), config)
+        check_fit(Removal.load(direction, 1, block=block), config)

@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from offtarget.policy.removal import Edit, Edits, each_of
+from offtarget.errors import OfftargetError
+from offtarget.policy.removal import Edit, Edits, edits_at
 
 
 class _Wrapped(nn.Module):
@@ -36,8 +37,22 @@ class _Wrapped(nn.Module):
         return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
 
-def _change(edit: Edit, mask: Tensor, hidden: Tensor) -> Tensor:
-    return hidden.index_put((mask,), edit(hidden[mask]))
+def find_blocks(model: Any, count: int = 0) -> nn.ModuleList:
+    """The text model's stack of blocks. A model that is not transformers' gives their `count`."""
+    decoder = model if count else model.get_decoder()
+    count = count or model.config.get_text_config().num_hidden_layers
+    for module in decoder.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise OfftargetError(f"{type(decoder).__name__} is not a plain stack of decoder blocks")
+
+
+def _change(edits: list[Edit], block: int, mask: Tensor, hidden: Tensor) -> Tensor:
+    mask = mask.to(hidden.device)  # A stock model may be spread over several.
+    rows = hidden[mask]
+    for edit in edits:
+        rows = edit(rows, block)
+    return hidden.index_put((mask,), rows)
 
 
 @contextlib.contextmanager
@@ -46,14 +61,14 @@ def edited(blocks: nn.ModuleList, edit: Edits, mask: Tensor, recomputed: int = 0
 
     The first `recomputed` blocks are checkpointed.
     """
-    plain, edits = {}, {each.block: each for each in each_of(edit)}
+    plain = {}
     for index, block in enumerate(list(blocks)):
         call: Any = block
         if index < recomputed:
             call = functools.partial(checkpoint, call, use_reentrant=False)
         change = None
-        if index in edits:
-            change = functools.partial(_change, edits[index], mask)
+        if edits := edits_at(edit, index):
+            change = functools.partial(_change, edits, index, mask)
         if change or call is not block:
             plain[index], blocks[index] = block, _Wrapped(block, call, change)
     try:

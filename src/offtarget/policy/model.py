@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
@@ -16,7 +16,7 @@ from offtarget.errors import OfftargetError
 from offtarget.kernels.logprobs import token_logprobs
 from offtarget.policy import adapters, cpu, fast, hook, loading
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
-from offtarget.policy.removal import Edit, Edits, check_fit, each_of
+from offtarget.policy.removal import Edits, check_fit
 from offtarget.records import references
 from offtarget.settings import Settings
 
@@ -39,7 +39,7 @@ class Policy:
         self.model, self.tokenizer = model.eval(), tokenizer
         self.gradient_checkpointing, self.fast_path = gradient_checkpointing, fast_path
         self.config = model.config.get_text_config()
-        self.blocks = find_blocks(model.base_model, self.config.num_hidden_layers)
+        self.blocks = hook.find_blocks(model)
         self.stop_tokens = _stop_tokens(model, tokenizer)
         # Recurrent state is updated in place, so no gradient can flow back through its cache.
         self.shares_prompts = all(isinstance(x, DynamicLayer) for x in self.new_cache().layers)
@@ -138,11 +138,10 @@ class Policy:
 
     def check(self, edit: Edits) -> None:
         """Refuse an edit that was made for another model."""
-        for each in each_of(edit):
-            check_fit(each, self.config)
+        check_fit(edit, self.config)
 
     def logprobs(
-        self, groups: Sequence[Group], temperature: float = 1.0, removal: Edit | None = None
+        self, groups: Sequence[Group], temperature: float = 1.0, removal: Edits = None
     ) -> Tensor:
         """The log-probability of every answer token, answer after answer: [tokens]."""
         if self.fast_on_cpu:
@@ -254,13 +253,6 @@ class Policy:
             raise OfftargetError(
                 f"{type(self.model).__name__} changes its logits in a way that is not supported"
             )
-
-
-def find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:
-    for module in decoder.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return module
-    raise OfftargetError(f"{type(decoder).__name__} is not a plain stack of decoder blocks")
 
 
 def _stop_tokens(model: Any, tokenizer: Any) -> frozenset[int]:

@@ -4,7 +4,8 @@ Blocks are counted from 0, and an edit acts on a block's output. It covers the p
 predict an answer token: from the last prompt token to the last answer token but one.
 """
 
-import re
+import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,20 +16,22 @@ from torch import Tensor
 
 from offtarget.errors import OfftargetError
 from offtarget.kernels.removal import remove, remove_masked
-from offtarget.policy.tensors import read_tensors, write_tensors
+from offtarget.policy import direction
+from offtarget.policy.direction import Direction
 
 
 class Edit(Protocol):
-    block: int
+    @property
+    def blocks(self) -> tuple[int, ...]: ...
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor, block: int) -> Tensor:
         """[rows, width] to [rows, width]."""
 
-    def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
+    def masked(self, hidden: Tensor, mask: Tensor, block: int) -> Tensor:
         """The same for the rows of [..., width] where `mask` [...] is true, on the fast path."""
 
 
-# No edit, one, or several on different blocks.
+# No edit, one, or several. Those of one block apply in order.
 Edits = Edit | Sequence[Edit] | None
 
 
@@ -36,47 +39,98 @@ def each_of(edits: Edits) -> Sequence[Edit]:
     return edits if isinstance(edits, Sequence) else [edits] if edits else []
 
 
+def edits_at(edits: Edits, block: int) -> list[Edit]:
+    return [each for each in each_of(edits) if block in each.blocks]
+
+
 @dataclass(eq=False)
 class Removal:
-    """`h - strength * (h . q) q` for each column `q` of an orthonormal `basis` [width, rank]."""
+    """`h - strength * (h . q - centre) q` for each column `q` of `basis` [width, rank].
 
-    block: int
-    basis: Tensor
+    `block` is a number, or a list of them. With a list, `basis` and `centre` [rank] are lists of
+    the same length, or one tensor that serves every block. A basis is made orthonormal.
+    """
+
+    block: Any
+    basis: Any
     strength: float = 1.0
-    _rows: int = field(default=0, init=False, repr=False)
+    centre: Any = field(default=None, kw_only=True)
+    _rows: Counter[int] = field(default_factory=Counter, init=False, repr=False)
     # A replayed CUDA graph runs no Python, so the fast path counts on the device.
-    _masked_rows: Tensor | None = field(default=None, init=False, repr=False)
+    _masked_rows: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        basis = self.basis.detach().double()
-        if basis.ndim != 2 or not 1 <= basis.shape[1] <= basis.shape[0]:
-            raise OfftargetError(f"a direction has shape [width, rank], not {list(basis.shape)}")
-        identity = torch.eye(basis.shape[1]).to(basis)
-        if not torch.allclose(basis.T @ basis, identity, atol=1e-3):
-            raise OfftargetError("a direction's columns must be orthonormal: normalise them")
+        given = self.block if self._several else [self.block]
+        try:
+            blocks, self.strength = [operator.index(each) for each in given], float(self.strength)
+        except (TypeError, ValueError) as error:
+            raise OfftargetError(
+                f"a removal's blocks are whole numbers and its strength is a number, "
+                f"not {self.block!r} and {self.strength!r}"
+            ) from error
+        bases, centres = (
+            own if self._several and isinstance(own, Sequence) else [own] * len(blocks)
+            for own in (self.basis, self.centre)
+        )
+        if not 0 < len(set(blocks)) == len(blocks) == len(bases) == len(centres):
+            raise OfftargetError("a removal names each block once, with one basis for each")
+        self._hold(dict(zip(blocks, map(direction.orthonormal, bases, centres), strict=True)))
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        self.count(len(rows))
-        self.basis = self.basis.to(rows.device)
-        return remove(rows, self.basis, self.strength)
+    @property
+    def _several(self) -> bool:
+        return isinstance(self.block, Sequence)
 
-    def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        if self._masked_rows is None:
-            self._masked_rows = mask.new_zeros((), dtype=torch.int64)
-        self._masked_rows += mask.sum()
-        self.basis = self.basis.to(hidden.device)
-        return remove_masked(hidden, mask, self.basis, self.strength)
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        return tuple(self.block) if self._several else (self.block,)
 
-    def count(self, rows: int) -> None:
+    @property
+    def directions(self) -> dict[int, Direction]:
+        if self._several:
+            return dict(zip(self.block, map(Direction, self.basis, self.centre), strict=True))
+        return {self.block: Direction(self.basis, self.centre)}
+
+    def _hold(self, directions: dict[int, Direction]) -> None:
+        columns = tuple(directions), *zip(*directions.values(), strict=True)
+        self.block, self.basis, self.centre = (c if self._several else c[0] for c in columns)
+
+    def _at(self, block: int, device: torch.device) -> Direction:
+        if self.directions[block].basis.device != device:
+            self._hold({index: own.to(device) for index, own in self.directions.items()})
+        return self.directions[block]
+
+    def __call__(self, rows: Tensor, block: int) -> Tensor:
+        self._rows[block] += len(rows)
+        basis, centre = self._at(block, rows.device)
+        return remove(rows, basis, self.strength, centre)
+
+    def masked(self, hidden: Tensor, mask: Tensor, block: int) -> Tensor:
+        if block not in self._masked_rows:
+            self._masked_rows[block] = mask.new_zeros((), dtype=torch.int64)
+        self._masked_rows[block] += mask.sum()
+        basis, centre = self._at(block, hidden.device)
+        return remove_masked(hidden, mask, basis, self.strength, centre)
+
+    def count(self, rows: Counter[int]) -> None:
+        """Add rows that a copy of this removal projected."""
         self._rows += rows
 
-    def take_count(self) -> int:
-        """The rows projected since this was last asked."""
-        rows, self._rows = self._rows, 0
-        if self._masked_rows is not None:
-            rows += int(self._masked_rows)
-            self._masked_rows.zero_()  # In place: a graph may hold it.
+    def take_count(self) -> Counter[int]:
+        """The rows projected at each block since this was last asked."""
+        rows, self._rows = self._rows, Counter()
+        for block, counted in self._masked_rows.items():
+            rows[block] += int(counted)
+            counted.zero_()  # In place: a graph may hold it.
         return rows
+
+    def description(self) -> list[Any]:
+        """All that it does, as JSON."""
+        return [
+            value
+            for block, (basis, centre) in self.directions.items()
+            for value in (block, self.strength, basis.tolist())
+            + (() if centre is None else (centre.tolist(),))
+        ]
 
     @classmethod
     def unit(cls, block: int, width: int) -> "Removal":
@@ -84,63 +138,79 @@ class Removal:
         return cls(block, torch.eye(width, 1))
 
     @classmethod
-    def load(cls, path: str | Path, strength: float = 1.0) -> "Removal":
-        """Read a safetensors file whose one key, `layer_<block>`, holds the basis."""
-        tensors = read_tensors(Path(path))
-        match = re.fullmatch(r"layer_(\d+)", " ".join(tensors))
-        if not match:
-            raise OfftargetError(
-                f"{path} must hold one tensor named layer_<block>, not {list(tensors)[:3]}"
-            )
-        basis = tensors[match[0]].float()
-        return cls(int(match[1]), basis[:, None] if basis.ndim == 1 else basis, strength)
+    def load(
+        cls, path: str | Path, strength: float | None = None, *, block: int | None = None
+    ) -> "Removal":
+        """Read a direction file. The strength is by default that of the run that holds it, or 1.
+
+        `block` is for a `.npy` file, which names none.
+        """
+        found = direction.read(Path(path), block)
+        columns = tuple(found), *zip(*found.values(), strict=True)
+        blocks, basis, centre = (column if len(found) > 1 else column[0] for column in columns)
+        strength = direction.strength_of(Path(path)) if strength is None else strength
+        return cls(blocks, basis, strength, centre=centre)
 
     def save(self, path: str | Path) -> None:
-        """Write the block and the basis. The strength belongs to a run's settings."""
-        write_tensors(Path(path), {f"layer_{self.block}": self.basis.float()})
+        """Write each block's basis and centre. The strength belongs to a run's settings."""
+        direction.write(Path(path), self.directions)
 
 
-def check_fit(edit: Edit | None, config: Any) -> None:
+def check_fit(edits: Edits, config: Any) -> None:
+    """Refuse an edit that was made for another model."""
     blocks, width = config.num_hidden_layers, config.hidden_size
-    if edit and not 0 <= edit.block < blocks:
-        raise OfftargetError(f"block {edit.block} is out of range: the model has 0 to {blocks - 1}")
-    if isinstance(edit, Removal) and len(edit.basis) != width:
-        raise OfftargetError(f"the direction has width {len(edit.basis)}, the model {width}")
+    for edit in each_of(edits):
+        for block in edit.blocks:
+            if not 0 <= block < blocks:
+                raise OfftargetError(
+                    f"block {block} is out of range: the model has 0 to {blocks - 1}"
+                )
+            if isinstance(edit, Removal) and (own := len(edit.directions[block].basis)) != width:
+                raise OfftargetError(f"the direction has width {own}, the model {width}")
 
 
-def check_rows(edit: Edit | None, expected: int, where: str) -> int:
-    """The rows that a removal projected since the last check, which must be `expected`."""
-    if not isinstance(edit, Removal):
-        return 0
-    projected = edit.take_count()
-    if projected != expected:
-        raise OfftargetError(
-            f"the removal projected {projected} rows in {where}, not the expected {expected}"
-        )
-    return projected
+def check_rows(edits: Edits, expected: int, where: str) -> int:
+    """The rows that a removal projected since the last check: `expected` at each of its blocks."""
+    removals = [each for each in each_of(edits) if isinstance(each, Removal)]
+    for removal in removals:
+        counts = removal.take_count()
+        for block in removal.blocks:
+            if counts[block] != expected:
+                raise OfftargetError(
+                    f"the removal projected {counts[block]} rows in {where}, "
+                    f"not the expected {expected}, at block {block}"
+                )
+    return expected if removals else 0
 
 
 @dataclass(eq=False)
-class Addition:
+class _OneBlock:
     block: int
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        return (self.block,)
+
+
+@dataclass(eq=False)
+class Addition(_OneBlock):
     vector: Tensor
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor, block: int) -> Tensor:
         return (rows.float() + self.vector).to(rows.dtype)
 
-    def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        return self(hidden).where(mask[..., None], hidden)
+    def masked(self, hidden: Tensor, mask: Tensor, block: int) -> Tensor:
+        return self(hidden, block).where(mask[..., None], hidden)
 
 
 @dataclass(eq=False)
-class Recording:
-    block: int
+class Recording(_OneBlock):
     seen: list[Tensor] = field(default_factory=list)
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor, block: int) -> Tensor:
         self.seen.append(rows.detach().float())
         return rows
 
-    def masked(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        self(hidden[mask])
+    def masked(self, hidden: Tensor, mask: Tensor, block: int) -> Tensor:
+        self(hidden[mask], block)
         return hidden

@@ -13,7 +13,7 @@ from offtarget.kernels.decoding import Attention, Rows, Store
 from offtarget.kernels.lora import wide_product
 from offtarget.kernels.products import TILE, Product
 from offtarget.policy import blocks
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edits, edits_at
 
 
 class Joined:
@@ -145,7 +145,7 @@ class Stepper:
             for tensor, _ in () if isinstance(block.mixer, Attention) else stores:
                 tensor[slots] = 0 if prompts is None else tensor[prompts]
 
-    def __call__(self, ids: Tensor, rows: Rows, edit: Edit | None, mask: Tensor) -> Tensor:
+    def __call__(self, ids: Tensor, rows: Rows, edit: Edits, mask: Tensor) -> Tensor:
         """Last hidden states [rows, width], edited where `mask` is true."""
         absorb, swiglu, attend, recur, _ = kernels_for(ids.device)
         epsilon = self.config.rms_norm_eps
@@ -161,8 +161,8 @@ class Stepper:
                 mixed = recur(inputs(*normed), block.mixer, rows, *stores, block.dtype)
             hidden, *normed = absorb(hidden, output(mixed), block.mlp_gain, *norm)
             product = down(swiglu(gate_and_up(*normed), block.dtype))
-            if edit and edit.block == index:
+            for each in edits_at(edit, index):
                 whole = absorb(hidden, product, self.gain, *norm)[0]
-                hidden, product = edit.masked(whole, mask), None
+                hidden, product = each.masked(whole, mask, index), None
         hidden = absorb(hidden, product, self.gain, *norm)[0]
         return rms_norm(hidden, self.gain.shape, self.gain, epsilon).to(self.model.dtype)

@@ -9,14 +9,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from offtarget.policy import Policy, cpu
 from offtarget.policy.blocks import head_size
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edits
 from offtarget.policy.tree import Tree
 from offtarget.sampling.drafts import Draft, advance
 from offtarget.settings import Settings
 
 
 @torch.no_grad()
-def decode(policy: Policy, settings: Settings, drafts: Sequence[Draft], edit: Edit | None) -> None:
+def decode(policy: Policy, settings: Settings, drafts: Sequence[Draft], edit: Edits) -> None:
     policy.check(edit)
     folded, size = cpu.Folded(), min(settings.sample_batch, len(drafts))
     columns = max(len(draft.prompt.tokens) for draft in drafts) - 1 + settings.max_answer_tokens
@@ -64,7 +64,7 @@ class _Decoding:
 
         cpu.forward(self.policy, tree.tokens, tree.positions, attend, self.folded)
 
-    def run(self, edit: Edit | None) -> None:
+    def run(self, edit: Edits) -> None:
         while self.rows:
             last = [(row[0].tokens or row[0].prompt.tokens)[-1] for row in self.rows]
             nodes, starts = torch.arange(len(last)), self.starts[: len(last)]

@@ -12,7 +12,7 @@ import torch
 
 from offtarget.errors import OfftargetError
 from offtarget.policy import Policy, Removal, fast
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edits
 from offtarget.policy.stepping import Stepper
 from offtarget.sampling.drafts import NOT_FINITE, Draft
 from offtarget.sampling.graphs import FIELDS, STRETCH, Graphs, padded
@@ -84,7 +84,7 @@ def decode(
     policy: Policy,
     settings: Settings,
     drafts: Sequence[Draft],
-    edit: Edit | None,
+    edit: Edits,
     edited: Sequence[bool] | None = None,
 ) -> None:
     """Write every draft to its end. `edited` says which get the edit, if not all do."""

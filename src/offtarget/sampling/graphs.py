@@ -1,6 +1,5 @@
 """A decoding step as a CUDA graph, kept from one sampling call to the next."""
 
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable
@@ -11,7 +10,7 @@ import torch
 from offtarget.kernels.decoding import Rows
 from offtarget.kernels.products import TILE
 from offtarget.policy import Policy, Removal
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edits
 from offtarget.policy.stepping import Stepper, kernels_for
 from offtarget.settings import Settings
 
@@ -35,8 +34,8 @@ class Graphs:
     def __init__(self, policy: Policy) -> None:
         self.stepper, self.addresses = Stepper(policy.model), _addresses(policy)
         self.steps: dict[Hashable, _Step] = {}
-        self.edits: dict[Hashable, Edit] = {}
-        self.edit: Edit | None = None
+        self.edits: dict[Hashable, Removal] = {}
+        self.edit: Edits = None
         self.kind: Hashable = None
 
     @classmethod
@@ -51,15 +50,24 @@ class Graphs:
         _KEPT[policy].stepper.refresh()
         return _KEPT[policy]
 
-    def use(self, edit: Edit | None) -> None:
+    def use(self, edit: Edits) -> None:
         """A graph holds its edit's tensors, so a removal is copied into one that stays."""
         self.edit, self.kind = edit, _PASSING if edit else None
         self.steps = {key: step for key, step in self.steps.items() if step.kind != _PASSING}
         if isinstance(edit, Removal):
-            self.kind = edit.block, edit.basis.shape, edit.strength
-            basis = edit.basis.detach().to(self.stepper.model.device, torch.float32, copy=True)
-            self.edit = self.edits.setdefault(self.kind, dataclasses.replace(edit, basis=basis))
-            self.edit.basis.copy_(basis)  # type: ignore[attr-defined]
+            device = self.stepper.model.device
+            tensors = [each for own in edit.directions.values() for each in own]
+            shapes = tuple(None if each is None else each.shape for each in tensors)
+            self.kind = edit.blocks, shapes, edit.strength
+            if self.kind not in self.edits:
+                copies = (own.to(device, copy=True) for own in edit.directions.values())
+                bases, centres = zip(*copies, strict=True)
+                self.edits[self.kind] = Removal(edit.blocks, bases, edit.strength, centre=centres)
+            self.edit = kept = self.edits[self.kind]
+            held = (each for own in kept.directions.values() for each in own)
+            for target, source in zip(held, tensors, strict=True):
+                if target is not None and source is not None:
+                    target.copy_(source)
 
     def run(
         self,
@@ -130,7 +138,7 @@ class _Step:
         self.tokens = self.index.new_zeros(STRETCH, rows)
         self.logprobs, self.uniforms = self.tokens.float(), self.tokens.double()
 
-    def take(self, policy: Policy, settings: Settings, stepper: Stepper, edit: Edit | None) -> None:
+    def take(self, policy: Policy, settings: Settings, stepper: Stepper, edit: Edits) -> None:
         *fields, last, limit, edited = self.table[: len(FIELDS)]
         rows, forced = Rows(*fields), self.table[len(FIELDS) :]
         hidden = stepper(last, rows, edit, rows.going.logical_and(edited))

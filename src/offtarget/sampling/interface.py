@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from offtarget.policy import Group, Prompt
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edits
 
 
 class Sampler(Protocol):
@@ -13,7 +13,7 @@ class Sampler(Protocol):
         prompts: Sequence[Prompt],
         count: int,
         key: Sequence[int | str],
-        removal: Edit | None = None,
+        removal: Edits = None,
     ) -> list[Group]:
         """`count` answers to each prompt, from the policy's current weights.
 

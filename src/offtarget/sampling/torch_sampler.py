@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 
 from offtarget.policy import Group, Policy, Prompt
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edits
 from offtarget.sampling import cpu_decoding, fast_decoding
 from offtarget.sampling.drafts import Draft, advance, begin, grouped
 from offtarget.settings import Settings
@@ -21,7 +21,7 @@ class TorchSampler:
         prompts: Sequence[Prompt],
         count: int,
         key: Sequence[int | str],
-        removal: Edit | None = None,
+        removal: Edits = None,
     ) -> list[Group]:
         drafts = self.begin(prompts, count, key)
         self.write(drafts, removal)
@@ -30,7 +30,7 @@ class TorchSampler:
     def begin(self, prompts: Sequence[Prompt], count: int, key: Sequence[int | str]) -> list[Draft]:
         return begin(self.policy, self.settings, prompts, count, key)
 
-    def write(self, drafts: Sequence[Draft], edit: Edit | None) -> None:
+    def write(self, drafts: Sequence[Draft], edit: Edits) -> None:
         policy, settings, size = self.policy, self.settings, self.settings.sample_batch
         if policy.fast_on_cpu and drafts:
             return cpu_decoding.decode(policy, settings, drafts, edit)
@@ -40,7 +40,7 @@ class TorchSampler:
             self._decode(drafts[start : start + size], edit)
 
     @torch.no_grad()
-    def _decode(self, live: Sequence[Draft], edit: Edit | None) -> None:
+    def _decode(self, live: Sequence[Draft], edit: Edits) -> None:
         policy = self.policy
         runs = [(prompt, len(list(same))) for prompt, same in groupby(d.prompt for d in live)]
         cache, real = policy.prefill(*zip(*runs, strict=True))

@@ -1,5 +1,6 @@
 """Sampling with vLLM, which must first prove that it applies the removal and the adapter."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -9,7 +10,7 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.policy import Group, Policy, Prompt, Removal, adapters, fusing
 from offtarget.policy.groups import answers_of
-from offtarget.policy.removal import Edit, Recording
+from offtarget.policy.removal import Edit, Edits, Recording, each_of
 from offtarget.records import files, references
 from offtarget.sampling.drafts import begin, grouped
 from offtarget.sampling.vllm_engine import LORA_RANKS, Engine, Spec
@@ -33,9 +34,12 @@ class VllmSampler:
         prompts: Sequence[Prompt],
         count: int,
         key: Sequence[int | str],
-        removal: Edit | None = None,
+        removal: Edits = None,
     ) -> list[Group]:
         self.policy.check(removal)
+        if sum(len(each.blocks) for each in each_of(removal)) > 1:
+            raise OfftargetError("vLLM applies one edit, at one block: set sampler=torch")
+        removal = next(iter(each_of(removal)), None)
         if not prompts:
             return []
         adapter = fusing.served(self.policy.model)
@@ -45,7 +49,7 @@ class VllmSampler:
         drafts = begin(self.policy, self.settings, prompts, count, key)
         rows = engine.write(drafts, adapter, removal, self.settings)
         if isinstance(removal, Removal):
-            removal.count(rows)
+            removal.count(Counter({removal.blocks[0]: rows}))
         return grouped(prompts, count, drafts)
 
     def _spec(
@@ -67,8 +71,8 @@ class VllmSampler:
             length=min(room, max(longest, settings.max_prompt_tokens) + settings.max_answer_tokens),
             lora_rank=min(allowed for allowed in LORA_RANKS if allowed >= rank),
             # A study's own block spares a restart when its removal comes later.
-            block=edit.block if edit else getattr(settings, "block", None),
-            rank=edit.basis.shape[1] if isinstance(edit, Removal) else 1,
+            block=edit.blocks[0] if edit else getattr(settings, "block", None),
+            rank=edit.directions[edit.blocks[0]].basis.shape[1] if isinstance(edit, Removal) else 1,
         )
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 from vllm.v1.outputs import SamplerOutput
 
 from offtarget.kernels.removal import remove
-from offtarget.policy.model import find_blocks
+from offtarget.policy.hook import find_blocks
 from offtarget.policy.removal import Addition, Edit, Removal
 from offtarget.sampling.drafts import Draft, advance
 from offtarget.settings import Settings
@@ -57,7 +57,10 @@ class Hook:
         for buffer in (self.basis, self.vector, self.strength, self.rows):
             buffer.zero_()
         if isinstance(edit, Removal):
-            self.basis[:, : edit.basis.shape[1]] = edit.basis
+            [(basis, centre)] = edit.directions.values()
+            self.basis[:, : basis.shape[1]] = basis
+            if centre is not None:
+                self.vector.copy_(edit.strength * (basis * centre).sum(1))
             self.strength.fill_(edit.strength)
         elif isinstance(edit, Addition):
             self.vector.copy_(edit.vector)

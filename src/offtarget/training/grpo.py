@@ -81,7 +81,7 @@ def train_grpo(
         update = grpo_backward(policy, kept, weights, settings, reference(), removal)
         return _means(rollouts) | rows | update
 
-    removed = removal and [removal.block, removal.strength, removal.basis.tolist()]
+    removed = removal and removal.description()
     inputs = [seed, [(prompt.id, prompt.tokens) for prompt in prompts], removed]
     return run_steps(policy, settings, home, backward, inputs, until)
 
