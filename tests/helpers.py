@@ -8,8 +8,8 @@ import transformers
 
 from offtarget.hacking.problems import Problem
 from offtarget.policy import Answer, Group, Policy, Prompt, Removal, adapters
-from offtarget.policy.hook import find_blocks
 from offtarget.policy.removal import each_of
+from offtarget.policy.structure import find_blocks
 from offtarget.settings import Settings
 from offtarget.training import Score
 from offtarget.training.miniature import train_tokenizer

@@ -1,7 +1,9 @@
 """Against a real engine. Run them with `pytest -m vllm` where vLLM is installed."""
 
+import ctypes
 import importlib.metadata
 import importlib.util
+import types
 
 import pytest
 import torch
@@ -9,14 +11,16 @@ import transformers
 from helpers import SETTINGS, even_tokens, make_prompts, tokenizer, tokens
 
 from offtarget import OfftargetError, machine
-from offtarget.policy import Policy, Prompt, Removal, adapters, fusing
+from offtarget.policy import Policy, Prompt, Removal, adapters, fusing, loading
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.removal import Addition, check_rows
 from offtarget.sampling import TorchSampler, make_sampler
 from offtarget.sampling.vllm_engine import Engine, Spec
 from offtarget.training import train_grpo
 
-WIDTH = 128
+WIDTH, GPU = 128, torch.cuda.is_available()
+# On a GPU, vLLM's LoRA needs bf16.
+GAP = 0.2 if GPU else 1e-4
 _SHAPE = {"hidden_size": WIDTH, "num_hidden_layers": 3, "intermediate_size": 128}
 _SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 1024}
 QWEN3 = _SHAPE | {"model_type": "qwen3", "head_dim": 32, "initializer_range": 0.1}
@@ -46,8 +50,9 @@ def saved(folder, shape, **changes):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     own = {"model": folder, "sampler": "vllm", "max_prompt_tokens": 400, "max_answer_tokens": 40}
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return SETTINGS.updated(own | {"device": device} | changes)
+    return SETTINGS.updated(
+        own | ({"device": "cuda", "dtype": "bfloat16"} if GPU else {}) | changes
+    )
 
 
 @pytest.fixture(scope="module")
@@ -96,12 +101,13 @@ def test_vllm_matches_the_trainer_before_and_after_a_refresh(settings, edit, bud
     for parameter in adapters.trainable(policy.model).values():
         parameter.data *= 1.02
     after, second = gap(policy, own, edit)
-    assert max(before, after) < 1e-4
+    assert max(before, after) < GAP
     assert first != second
     assert any(not all(answer.loss_mask) for answer in answers_of(first)) == bool(budget)
 
 
 @needs("vllm")
+@pytest.mark.skipif(GPU, reason="in bf16, rounding changes tokens")
 def test_both_samplers_write_the_same_answers_and_strength_zero_changes_nothing(settings):
     policy = adapted(settings)
     ours, plain = make_sampler(policy, settings), TorchSampler(policy, settings)
@@ -116,7 +122,7 @@ def test_the_prefix_cache_never_lends_an_edited_position_to_a_longer_prompt(sett
     prompts = [Prompt(str(length), tokens(300, 0)[:length]) for length in (256, 300)]
     policy = adapted(settings)
     for edit in (removal(), None, removal(2)):
-        assert gap(policy, settings, edit, prompts)[0] < 1e-4
+        assert gap(policy, settings, edit, prompts)[0] < GAP
 
 
 @needs("vllm")
@@ -164,7 +170,7 @@ def test_grpo_refreshes_the_adapter_and_leaves_the_engines_base_weights_alone(se
     metrics = train_grpo(
         policy, PROMPTS[:2], even_tokens, own, seed=1, folder=tmp_path, removal=removal()
     )
-    assert max(row["logprob_gap"] for row in metrics) < 1e-4
+    assert max(row["logprob_gap"] for row in metrics) < GAP
     assert metrics[-1]["kl"] > 1e-3
     assert torch.equal(base_weights(), before)
 
@@ -185,7 +191,7 @@ def test_the_removal_and_its_count_hold_however_the_engine_runs(settings, monkey
     Engine.stop()
     try:
         prompts = make_prompts(60, 61, 62, 63, 200)
-        assert gap(adapted(settings), settings, removal(), prompts)[0] < 1e-4
+        assert gap(adapted(settings), settings, removal(), prompts)[0] < GAP
         assert bool(Engine.current._hook._repeated) == ("block_size" in changes)
     finally:
         Engine.stop()
@@ -218,3 +224,21 @@ def test_an_absent_or_unsupported_vllm_is_refused_by_name(monkeypatch, found, ca
     monkeypatch.setattr(importlib.metadata, "version", version)
     with pytest.raises(OfftargetError, match=cause):
         machine.check_vllm()
+
+
+def test_what_vllm_cannot_run_is_refused_before_it_starts(tmp_path):
+    settings = saved(tmp_path, QWEN3, device="cpu")
+    policy = adapted(settings)
+    with pytest.raises(OfftargetError, match="at one block"):
+        make_sampler(policy, settings).sample(PROMPTS, 1, [1], Removal([0, 1], torch.ones(WIDTH)))
+    on_gpu = settings.updated({"device": "cuda", "dtype": "float32"})
+    with pytest.raises(OfftargetError, match="set dtype=bfloat16"):
+        make_sampler(policy, on_gpu).sample(PROMPTS, 1, [1])
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch):
+    driver = types.SimpleNamespace(cuDriverGetVersion=lambda to: setattr(to._obj, "value", 12080))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
+    loading.check_driver(12, "vLLM")
+    with pytest.raises(OfftargetError, match=r"built for CUDA 13.*only CUDA 12"):
+        loading.check_driver(13, "vLLM")

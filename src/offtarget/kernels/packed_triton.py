@@ -13,8 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from offtarget.kernels.packed import Lengths
-
 # A prompt's keys are seen by a whole group, so their gradient is summed in sweeps of these tokens.
 _LONGEST_SWEEP = 1024
 # Queries, keys, warps and stages, for heads of size up to 128 and for larger ones.
@@ -169,7 +167,7 @@ def _add_sweeps(
 class Tiled:
     """An `Attend`. Its tables are made once, for all blocks, and list the longest work first."""
 
-    def __init__(self, groups: Sequence[Lengths], device: torch.device) -> None:
+    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
         # Each segment's start and end, its prompt's, and the end of the queries that see it.
         self.segments: list[tuple[int, int, int, int, int]] = []
         self.device, end = device, 0

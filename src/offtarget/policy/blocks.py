@@ -1,4 +1,4 @@
-"""What the fast path reads off a transformers model: each block's projections and constants."""
+"""What the fast paths read off a transformers model: each block's projections and constants."""
 
 from typing import Any, NamedTuple
 
@@ -7,11 +7,12 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+import offtarget.policy.tinker as tinker
 from offtarget.kernels.decoding import Attention, Recurrence
 from offtarget.kernels.lora import Adapted
-from offtarget.policy import tinker
 
 RECURRENT = "qwen3_5_text"
+FAMILIES = ("qwen3", "qwen2", "llama", RECURRENT)
 
 
 class Block(NamedTuple):
@@ -34,6 +35,23 @@ class Block(NamedTuple):
     def projections(self) -> list[tuple[nn.Module, ...]]:
         """In the order of their use, in sets that share an input."""
         return [self.inputs, self.output, self.gate_and_up, self.down]
+
+
+def obstacle(part: Any) -> str:
+    """Why a model, or its decoder alone, is not Llama's block with a plain LoRA, if it is not."""
+    config = part.config.get_text_config()
+    if config.model_type not in FAMILIES:
+        return f"it is a {config.model_type}, and not one of {', '.join(FAMILIES)}"
+    if set(getattr(config, "layer_types", None) or []) - {"full_attention", "linear_attention"}:
+        return "it has sliding-window attention"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    for name, own in part.named_modules():
+        if hasattr(own, "adapter_layer_names") and (
+            type(own) is not LoraLinear or own.lora_variant or any(own.lora_bias.values())
+        ):
+            return f"its adapter is not a plain LoRA at {name}"
+    return ""
 
 
 def head_size(config: Any) -> int:

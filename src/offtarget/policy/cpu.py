@@ -5,20 +5,17 @@ Nearly all of the time is then in matrix products. The reference is transformers
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 
-from offtarget.kernels.logprobs import token_logprobs
+from offtarget.kernels.logprobs import Head, token_logprobs
+from offtarget.policy.blocks import adapted, obstacle
 from offtarget.policy.groups import Group, answers_of
 from offtarget.policy.removal import Edits, edits_at
 from offtarget.policy.tree import Tree
-
-if TYPE_CHECKING:
-    from offtarget.policy.model import Policy
 
 FAMILIES = ("qwen3", "qwen2", "llama")
 # A narrower model spends its time in Python, and not in products.
@@ -32,33 +29,20 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 def covers(model: Any) -> bool:
     """Whether this path computes what the model, with the adapter that it has now, does."""
     config = model.config.get_text_config()
-    if config.model_type not in FAMILIES or config.hidden_size < NARROWEST:
-        return False
-    layers = [each for each in model.modules() if hasattr(each, "base_layer")]
     return (
-        (model.device.type, model.dtype, config.hidden_act) == ("cpu", torch.float32, "silu")
+        config.model_type in FAMILIES
+        and config.hidden_size >= NARROWEST
+        and (model.device.type, model.dtype) == ("cpu", torch.float32)
         and torch.backends.mkldnn.is_available()
-        and not set(getattr(config, "layer_types", None) or []) - {"full_attention"}
-        and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
-        and not any(hasattr(each, "modules_to_save") for each in model.modules())
-        and all(
-            type(each) is LoraLinear and not (each.lora_variant or any(each.lora_bias.values()))
-            for each in layers
-        )
+        and not obstacle(model)
     )
-
-
-def _lora(layer: Any) -> tuple[Tensor, Tensor, float]:
-    return layer.lora_A.default.weight, layer.lora_B.default.weight, layer.scaling["default"]
 
 
 def project(layer: Any, hidden: Tensor) -> Tensor:
     """As PEFT's layer, but the LoRA's product is summed into the base's as it is made."""
     out = linear(hidden, layer.weight, layer.bias)
-    if not isinstance(layer, LoraLinear):
-        return out
-    down, up, scale = _lora(layer)
-    return out.addmm_(linear(hidden, down), up.T, alpha=scale)
+    own = adapted(layer)
+    return out.addmm_(linear(hidden, own.down), own.up.T, alpha=own.scale) if own else out
 
 
 class Folded:
@@ -74,9 +58,8 @@ class Folded:
     def __call__(self, layer: Any, hidden: Tensor) -> Tensor:
         if layer not in self._weights:
             weight = layer.weight
-            if isinstance(layer, LoraLinear):
-                down, up, scale = _lora(layer)
-                weight = torch.addmm(weight, up, down, alpha=scale)
+            if own := adapted(layer):
+                weight = torch.addmm(weight, own.up, own.down, alpha=own.scale)
             self._weights[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
         weight = self._weights[layer]
         return torch.ops.mkldnn._linear_pointwise(hidden, weight, layer.bias, "none", [], "")
@@ -87,7 +70,7 @@ def _normed(norm: Any, hidden: Tensor) -> Tensor:
 
 
 def forward(
-    policy: "Policy",
+    model: Any,
     tokens: Tensor,
     positions: Tensor,
     attend: Attend,
@@ -95,7 +78,7 @@ def forward(
     change: Callable[[int, Tensor], Tensor] = lambda _, hidden: hidden,
 ) -> Tensor:
     """Last hidden states [tokens, width]. `change(block, hidden)` acts on each block's output."""
-    decoder = policy.model.base_model
+    decoder = model.base_model
     hidden = decoder.embed_tokens(tokens)
     cos, sin = (each[0, :, None] for each in decoder.rotary_emb(hidden, positions[None]))
     half = cos.shape[-1] // 2
@@ -108,8 +91,7 @@ def forward(
         out = _normed(norm, out) if (norm := getattr(own, f"{name}_norm", None)) else out
         return torch.addcmul(out * cos, out.roll(half, -1), sin)
 
-    block: Any
-    for index, block in enumerate(policy.blocks):
+    for index, block in enumerate(decoder.layers):
         own, mlp, normed = block.self_attn, block.mlp, _normed(block.input_layernorm, hidden)
         query, key, value = (heads(own, name, normed) for name in "qkv")
         attended = attend(index, query, key, value, own.scaling).flatten(1)
@@ -130,7 +112,7 @@ def edited(edit: Edits, nodes: Tensor, rows: Tensor, block: int, hidden: Tensor)
     return hidden
 
 
-def predicting(policy: "Policy", groups: Sequence[Group], edit: Edits) -> tuple[Tensor, Tensor]:
+def predicting(model: Any, groups: Sequence[Group], edit: Edits) -> tuple[Tensor, Tensor]:
     """The distinct last hidden states that predict answer tokens, and which one each token has."""
     tree = Tree(
         [
@@ -139,22 +121,23 @@ def predicting(policy: "Policy", groups: Sequence[Group], edit: Edits) -> tuple[
             for answer in group.answers
         ]
     )
-    policy.check(edit)
     change = functools.partial(edited, edit, tree.predicting, tree.rows)
     hidden = forward(
-        policy, tree.tokens, tree.positions, lambda _, *own: tree.attend(*own), project, change
+        model, tree.tokens, tree.positions, lambda _, *own: tree.attend(*own), project, change
     )
     return hidden.index_select(0, tree.predicting), tree.rows
 
 
-def logprobs(policy: "Policy", groups: Sequence[Group], temperature: float, edit: Edits) -> Tensor:
+def logprobs(
+    model: Any, groups: Sequence[Group], temperature: float, edit: Edits, bar: Head
+) -> Tensor:
     """As `Policy.logprobs`. The head is applied once for each distinct step of an answer."""
-    hidden, rows = predicting(policy, groups, edit)
+    hidden, rows = predicting(model, groups, edit)
     tokens = torch.tensor([token for answer in answers_of(groups) for token in answer.tokens])
     (nodes, following), places = torch.stack([rows, tokens]).unique(dim=1, return_inverse=True)
 
     def head(rows: Tensor) -> Tensor:
-        return policy.bar(project(policy.model.get_output_embeddings(), rows))
+        return bar(project(model.get_output_embeddings(), rows))
 
     scores = token_logprobs(head, hidden.index_select(0, nodes), following, temperature)
     return scores.index_select(0, places)

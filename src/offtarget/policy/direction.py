@@ -83,9 +83,8 @@ def read(path: Path, block: int | None) -> dict[int, Direction]:
 
 
 def write(path: Path, directions: Mapping[int, Direction]) -> None:
-    # Copies, because safetensors refuses a basis that serves two blocks.
     tensors = {
-        f"{name}_{block}": tensor.float().clone()
+        f"{name}_{block}": tensor.float()
         for block, own in directions.items()
         for name, tensor in zip(("layer", "centre"), own, strict=True)
         if tensor is not None

@@ -3,24 +3,21 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+import offtarget.policy.blocks as blocks
 from offtarget.kernels import delta_rule, lora, packed, pointwise
 from offtarget.kernels.decoding import Attention, Recurrence
-from offtarget.policy import blocks
 from offtarget.policy.blocks import RECURRENT, Block, head_size
 from offtarget.policy.groups import Group
 from offtarget.policy.removal import Edits, edits_at
+from offtarget.policy.tensors import on_device
 
-if TYPE_CHECKING:
-    from offtarget.policy.model import Policy
-
-FAMILIES = ("qwen3", "qwen2", "llama", RECURRENT)
 # For a chunk of logits and its gradient.
 _RESERVE_BYTES = 3 << 30
 # Is given a block's keys and values, or its convolution's inputs and each text's last state.
@@ -30,26 +27,14 @@ Keep = Callable[[Tensor, Tensor], None]
 def obstacle(model: Any) -> str:
     """Why the fast path does not cover this model with its adapter, if it does not."""
     config = model.config.get_text_config()
-    if config.model_type not in FAMILIES:
-        return f"it is a {config.model_type}, and not one of {', '.join(FAMILIES)}"
-    if set(getattr(config, "layer_types", None) or []) - {"full_attention", "linear_attention"}:
-        return "it has sliding-window attention"
-    if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
-        return "its rotary embedding changes with the length"
-    if config.hidden_act != "silu":
-        return f"its activation is {config.hidden_act}"
+    if shared := blocks.obstacle(model.base_model):
+        return shared
     if head_size(config) not in (16, 32, 64, 128, 256):
         return f"its heads have size {head_size(config)}"
     if config.model_type == RECURRENT:
         for size in (config.linear_key_head_dim, config.linear_value_head_dim):
             if size not in (8, 16, 32, 64, 128):
                 return f"its recurrent heads have size {size}"
-    for name, module in model.base_model.named_modules():
-        plain = blocks.adapted(module) and not module.lora_variant
-        if hasattr(module, "adapter_layer_names") and not (
-            plain and module.lora_B["default"].bias is None
-        ):
-            return f"its adapter is not a plain LoRA at {name}"
     if model.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         return "the GPU is older than Ampere"
     return ""
@@ -140,7 +125,7 @@ def _block(
 
 
 def forward(
-    policy: "Policy",
+    model: Any,
     ids: Sequence[int],
     lengths: Sequence[packed.Lengths],
     edit: Edits = None,
@@ -152,10 +137,9 @@ def forward(
     A recurrent block reads a prompt and what follows it as one text, so there a prompt has at most
     one answer. `keep` is a `Keep` that is first given the block's index.
     """
-    policy.check(edit)
-    model = policy.model
+    config = model.config.get_text_config()
     spans = [span for n, own in lengths for span in [(0, n), *((n, n + m) for m in own)]]
-    positions = policy.tensor(np.concatenate([np.arange(*span) for span in spans]))
+    positions = on_device(np.concatenate([np.arange(*span) for span in spans]), model.device)
     texts = delta_rule.Texts.of([prompt + sum(own) for prompt, own in lengths], model.device)
     rule = delta_rule.plain if model.dtype == torch.float32 else delta_rule.chunked
     stack = blocks.read(model)
@@ -165,12 +149,12 @@ def forward(
         packed.attention_for(lengths, model.device, model.dtype),
         functools.partial(rule, texts=texts),
         _Projections([own for block in stack for own in block.projections], model.dtype),
-        policy.config.rms_norm_eps,
+        config.rms_norm_eps,
     )
     # Rounding the residual stream after every block would be most of bf16's error.
-    hidden = model.get_input_embeddings()(policy.tensor(np.array(ids))).float()
+    hidden = model.get_input_embeddings()(on_device(np.array(ids), model.device)).float()
     training, change = torch.is_grad_enabled(), torch.zeros_like(hidden, dtype=model.dtype)
-    recomputed = blocks_to_recompute(policy, len(ids)) if training else 0
+    recomputed = blocks_to_recompute(model, len(ids)) if training else 0
 
     def zero(dtype: torch.dtype) -> Tensor:
         # It asks for a gradient as any other change does, or its norm would be compiled apart.
@@ -186,15 +170,15 @@ def forward(
         if mask is not None:
             for each in edits_at(edit, index):
                 hidden, change = each.masked(hidden + change, mask, index), zero(block.dtype)
-    gain = blocks.gain(model.base_model.norm, policy.config)
+    gain = blocks.gain(model.base_model.norm, config)
     return pointwise.add_and_norm(hidden, change, gain=gain, epsilon=row.epsilon)[1].to(model.dtype)
 
 
-def hidden(policy: "Policy", groups: Sequence[Group], edit: Edits) -> Tensor:
+def hidden(model: Any, groups: Sequence[Group], edit: Edits) -> Tensor:
     """As `Policy.hidden`. A prompt is there without its last token, where edits begin: once, or
     in a recurrent model before each of its answers, so that no state passes between them."""
     groups = [group for group in groups if group.answers]
-    if policy.config.model_type == RECURRENT:
+    if model.config.get_text_config().model_type == RECURRENT:
         groups = [Group(g.prompt, (answer,)) for g in groups for answer in g.answers]
     ids: list[int] = []
     predicts: list[int] = []
@@ -205,9 +189,9 @@ def hidden(policy: "Policy", groups: Sequence[Group], edit: Edits) -> Tensor:
             predicts += range(len(ids), len(ids) + len(answer.tokens))
             ids += (last, *answer.tokens[:-1])
     lengths = [(len(g.prompt.tokens) - 1, [len(a.tokens) for a in g.answers]) for g in groups]
-    rows = policy.tensor(np.array(predicts))
+    rows = on_device(np.array(predicts), model.device)
     mask = rows.new_zeros(len(ids), dtype=torch.bool).index_fill_(0, rows, True)
-    return forward(policy, ids, lengths, edit, mask).index_select(0, rows)
+    return forward(model, ids, lengths, edit, mask).index_select(0, rows)
 
 
 def memory_limit() -> int:
@@ -215,11 +199,11 @@ def memory_limit() -> int:
     return int(torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction())
 
 
-def blocks_to_recompute(policy: "Policy", tokens: int) -> int:
+def blocks_to_recompute(model: Any, tokens: int) -> int:
     """As few as leave room for the others' activations. It changes no result."""
-    if policy.model.device.type != "cuda":
+    if model.device.type != "cuda":
         return 0
-    config, count = policy.config, len(policy.blocks)
+    config, count = model.config.get_text_config(), len(model.base_model.layers)
     mixer = (3 * config.num_attention_heads + 3 * config.num_key_value_heads) * head_size(config)
     if config.model_type == RECURRENT:
         keys = config.linear_num_key_heads * config.linear_key_head_dim
@@ -232,5 +216,5 @@ def blocks_to_recompute(policy: "Policy", tokens: int) -> int:
     room = 0.9 * (reachable - torch.cuda.memory_allocated()) - _RESERVE_BYTES
     # A recomputed block keeps its input, and the backward pass works on about three blocks' worth.
     inputs = 3 * config.hidden_size
-    spare = room / tokens / policy.model.dtype.itemsize - count * inputs - 3 * kept
+    spare = room / tokens / model.dtype.itemsize - count * inputs - 3 * kept
     return count - min(count, max(0, int(spare / (kept - inputs))))

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+import offtarget.policy.adapters as adapters
+import offtarget.policy.loading as loading
 from offtarget.errors import OfftargetError
-from offtarget.policy import adapters, loading
 from offtarget.policy.removal import Removal, check_fit
-from offtarget.policy.tensors import check_tensors, read_tensors
-from offtarget.records import files, references
+from offtarget.records import references
 from offtarget.records.hub import Source
 
 
@@ -14,10 +14,8 @@ def check_adapter(reference: str, model: str, revision: str) -> None:
     folder = references.adapter_folder(reference)
     shape = loading.without_weights(references.config_folder(model, revision))
     adapters.inject_from(shape, folder)
-    weights = folder / adapters.WEIGHTS
-    check_tensors(read_tensors(weights), adapters.trainable(shape), weights)
     # Sibling models have one shape. A local folder has no name to compare.
-    named = files.read_json(folder / adapters.CONFIG).get("base_model_name_or_path")
+    named = adapters.read_options(folder).get("base_model_name_or_path")
     theirs, ours = (Source.parse(str(name)).repository.lower() for name in (named, model))
     if theirs and ours and theirs != ours:
         raise OfftargetError(

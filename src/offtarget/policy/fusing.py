@@ -16,9 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+import offtarget.policy.adapters as adapters
+import offtarget.policy.loading as loading
+import offtarget.policy.tinker as tinker
 from offtarget.errors import OfftargetError
-from offtarget.policy import adapters, loading, tinker
-from offtarget.policy.tensors import check_tensors, read_tensors, write_tensors
+from offtarget.policy.blocks import adapted
+from offtarget.policy.tensors import read_tensors, write_tensors
 from offtarget.records import references
 
 
@@ -30,14 +33,12 @@ def fuse(adapter: str, out: Path, base: str, text_base: Path | None = None) -> N
     if text_base and text_base.resolve() == out.resolve():
         raise OfftargetError("the adapter and the text-only base each need a folder of their own")
     source = references.adapter_folder(adapter)
-    model = loading.without_weights(references.config_folder(base))
-    config = adapters.inject_from(model, source)
-    if not tinker.is_split(model):
+    if not tinker.wrote(read_tensors(source / adapters.WEIGHTS), adapters.read_options(source)):
         raise OfftargetError(f"{source} is not in Tinker's layout: stock PEFT loads it as it is")
+    model: Any = loading.without_weights(references.config_folder(base))
+    tensors, config = adapters.inject_from(model, source), model.peft_config["default"]
     if config.rank_pattern or config.alpha_pattern or config.use_rslora or config.use_dora:
         raise OfftargetError(f"{source} is no plain LoRA with one rank and alpha, as Tinker's are")
-    tensors = read_tensors(source / adapters.WEIGHTS)
-    check_tensors(tensors, adapters.trainable(model), source / adapters.WEIGHTS)
 
     if text_base:
         text_model, tokenizer = loading.read_model(references.model_folder(base), "auto")
@@ -50,10 +51,10 @@ def fuse(adapter: str, out: Path, base: str, text_base: Path | None = None) -> N
 def served(model: Any) -> dict[str, Tensor]:
     """The model's current adapter in PEFT's layout, with each LoRA's scale folded into its B."""
     tensors = {}
-    for name, tensor in adapters.trainable(model).items():
+    for name, tensor in adapters.stored(model).items():
         name = name.replace(tinker.TINKER_HEAD, tinker.HEAD)
         module, _, part = name.removeprefix(adapters.PREFIX).partition(".lora_")
-        if part not in ("A.weight", "B.weight"):
+        if part not in ("A.weight", "B.weight") or not adapted(model.get_submodule(module)):
             raise OfftargetError(f"{name} is no part of a plain LoRA: set sampler=torch")
         scale = model.get_submodule(module).scaling["default"] if part == "B.weight" else 1
         tensors[name] = (tensor.detach() * scale).cpu()

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from offtarget.policy.values import plain
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -14,6 +16,10 @@ class Prompt:
     id: str
     tokens: tuple[int, ...]
     opening: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        id, tokens, opening = plain([self.id, self.tokens, self.opening], "a prompt")
+        vars(self).update(id=id, tokens=tuple(tokens), opening=tuple(opening))
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,8 @@ class Answer:
     @classmethod
     def written(cls, tokens: Sequence[int], scored_from: int = 0) -> "Answer":
         """An answer that was not sampled."""
-        return cls(tuple(tokens), tuple(index >= scored_from for index in range(len(tokens))))
+        scored = tuple(index >= int(scored_from) for index in range(len(tokens)))
+        return cls(tuple(map(int, tokens)), scored)
 
 
 @dataclass(frozen=True)

@@ -37,17 +37,9 @@ class _Wrapped(nn.Module):
         return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
 
-def find_blocks(model: Any, count: int = 0) -> nn.ModuleList:
-    """The text model's stack of blocks. A model that is not transformers' gives their `count`."""
-    decoder = model if count else model.get_decoder()
-    count = count or model.config.get_text_config().num_hidden_layers
-    for module in decoder.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return module
-    raise OfftargetError(f"{type(decoder).__name__} is not a plain stack of decoder blocks")
-
-
 def _change(edits: list[Edit], block: int, mask: Tensor, hidden: Tensor) -> Tensor:
+    if hidden.shape[:-1] != mask.shape:
+        raise OfftargetError("the model's blocks do not pass on one residual stream")
     mask = mask.to(hidden.device)  # A stock model may be spread over several.
     rows = hidden[mask]
     for edit in edits:

@@ -1,5 +1,6 @@
 """Loading a base model strictly, and setting up the process that runs it."""
 
+import contextlib
 import ctypes
 import platform
 from pathlib import Path
@@ -26,9 +27,22 @@ def set_up(settings: Settings) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
     if settings.device == "cuda":
         if not torch.cuda.is_available():
+            check_driver(int((torch.version.cuda or "0").partition(".")[0]), "torch")
             raise OfftargetError("device is cuda but torch finds no GPU: set device=cpu")
         # cuDNN plans afresh for each new shape, and decoding gives it one for every token.
         torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def check_driver(needed: int, library: str) -> None:
+    """Refuse an NVIDIA driver that is older than the major version of CUDA that `library` needs."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    if 0 < (found := version.value // 1000) < needed:
+        raise OfftargetError(
+            f"{library} is built for CUDA {needed}, and the GPU's driver runs only CUDA {found}: "
+            f"upgrade the driver, or install a build of {library} for CUDA {found}"
+        )
 
 
 def hardware(settings: Settings) -> str:

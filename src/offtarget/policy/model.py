@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,13 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from offtarget.errors import OfftargetError
+import offtarget.policy.adapters as adapters
+import offtarget.policy.chat as chat
+import offtarget.policy.cpu as cpu
+import offtarget.policy.fast as fast
+import offtarget.policy.hook as hook
+import offtarget.policy.loading as loading
+import offtarget.policy.structure as structure
+from offtarget.errors import OfftargetError, first_line
 from offtarget.kernels.logprobs import token_logprobs
-from offtarget.policy import adapters, cpu, fast, hook, loading
+from offtarget.policy.blocks import FAMILIES
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
-from offtarget.policy.removal import Edits, check_fit
+from offtarget.policy.removal import Edits, Removal, check_fit
+from offtarget.policy.tensors import on_device
+from offtarget.policy.values import plain
 from offtarget.records import references
 from offtarget.settings import Settings
 
@@ -35,20 +45,30 @@ class Policy:
         *,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
+        length: int = Settings.max_prompt_tokens + Settings.max_answer_tokens,
     ) -> None:
+        """`length` is that of the longest prompt and answer together."""
         self.model, self.tokenizer = model.eval(), tokenizer
         self.gradient_checkpointing, self.fast_path = gradient_checkpointing, fast_path
         self.config = model.config.get_text_config()
-        self.blocks = hook.find_blocks(model)
-        self.stop_tokens = _stop_tokens(model, tokenizer)
-        # Recurrent state is updated in place, so no gradient can flow back through its cache.
-        self.shares_prompts = all(isinstance(x, DynamicLayer) for x in self.new_cache().layers)
+        self.blocks, self.decoder = structure.find_blocks(model), structure.find_decoder(model)
+        structure.fix_rotation(model, length)
+        self.end_of_turn = chat.end_of_turn(tokenizer)
+        self.stop_tokens = chat.stop_tokens(model, tokenizer)
         self.fast = fast_path and model.device.type == "cuda"
         self.barred: tuple[int, ...] = ()
         # Kept, because a captured decoding step holds their addresses.
         self._barred_ids: dict[tuple[int, ...], Tensor] = {}
         self._check_fast_path()
-        self._check_head()
+        try:
+            self._learn_layouts()
+        # Whatever an unknown architecture raises, it means the same.
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise OfftargetError(
+                f"{type(model).__name__} is not supported ({first_line(error)}): use another model"
+            ) from error
 
     @classmethod
     def load(cls, settings: Settings) -> "Policy":
@@ -60,6 +80,7 @@ class Policy:
             tokenizer,
             gradient_checkpointing=settings.gradient_checkpointing,
             fast_path=settings.fast_path,
+            length=settings.max_prompt_tokens + settings.max_answer_tokens,
         )
 
     @property
@@ -69,7 +90,7 @@ class Policy:
         return self.fast_path and not recomputes and cpu.covers(self.model)
 
     def add_adapter(self, settings: Settings, seed: int) -> None:
-        adapters.add_adapter(self.model, settings, seed)
+        adapters.add_adapter(self.model, settings, plain(seed, "the seed"))
 
     def load_adapter(self, reference: str | Path) -> None:
         adapters.load_adapter(self.model, references.adapter_folder(str(reference)))
@@ -109,10 +130,8 @@ class Policy:
     def prompt(
         self, id: str, messages: Sequence[Mapping[str, str]], thinking: bool = False
     ) -> Prompt:
-        if not self.tokenizer.chat_template:
-            raise OfftargetError("the model's tokenizer has no chat template: use a chat model")
-        text = self.tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+        text = chat.render(
+            self.tokenizer, messages, add_generation_prompt=True, enable_thinking=thinking
         )
         return Prompt(id, self.encode(text))
 
@@ -133,8 +152,10 @@ class Policy:
         return self.decode([token for token in answer.tokens if token not in self.stop_tokens])
 
     def written(self, text: str) -> Answer:
-        """A whole answer that says `text` and stops."""
-        return Answer.written([*self.encode(text), self.tokenizer.eos_token_id])
+        """A whole answer that says `text`, and ends its turn as the chat template does."""
+        if self.end_of_turn is None:
+            raise OfftargetError("the model's tokenizer names no token that ends a turn")
+        return Answer.written([*self.encode(text), self.end_of_turn])
 
     def check(self, edit: Edits) -> None:
         """Refuse an edit that was made for another model."""
@@ -145,17 +166,19 @@ class Policy:
     ) -> Tensor:
         """The log-probability of every answer token, answer after answer: [tokens]."""
         if self.fast_on_cpu:
-            return cpu.logprobs(self, groups, temperature, removal)
+            self.check(removal)
+            return cpu.logprobs(self.model, groups, temperature, removal, self.bar)
         tokens = self.tensor([token for answer in answers_of(groups) for token in answer.tokens])
         hidden, fused = self.hidden(groups, removal), self.fast and tokens.is_cuda
         return token_logprobs(self.head, hidden, tokens, temperature, fused)
 
     def hidden(self, groups: Sequence[Group], edit: Edits = None) -> Tensor:
         """The last hidden state at each position that predicts an answer token: [tokens, width]."""
+        self.check(edit)
         if self.fast:
-            return fast.hidden(self, groups, edit)
+            return fast.hidden(self.model, groups, edit)
         if self.fast_on_cpu:
-            distinct, rows = cpu.predicting(self, groups, edit)
+            distinct, rows = cpu.predicting(self.model, groups, edit)
             return distinct.index_select(0, rows)
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         if self.shares_prompts and not recompute and len(answers_of(groups)) > len(groups):
@@ -169,9 +192,8 @@ class Policy:
         first = self.tensor([len(prompt) - 1 for prompt, _ in pairs])
         predicts = real & (torch.arange(ids.shape[1], device=ids.device) >= first[:, None])
         # The padding is on the right, where a causal model cannot see it, so it needs no mask.
-        self.check(edit)
         with hook.edited(self.blocks, edit, predicts, recompute * len(self.blocks)):
-            output = self.model.base_model(input_ids=ids, use_cache=False)
+            output = self.decoder(input_ids=ids, use_cache=False)
         return output.last_hidden_state[predicts]
 
     def _hidden_shared(self, groups: Sequence[Group], edit: Edits) -> Tensor:
@@ -199,21 +221,24 @@ class Policy:
         """Hidden states of new positions, all edited. `real` covers cached and new positions."""
         new = ids.shape[1]
         self.check(edit)
+        inputs = {"input_ids": ids, "attention_mask": real.long(), "use_cache": True}
+        if "cache_params" in inspect.signature(self.decoder.forward).parameters:
+            # Its cache is a state, which has no positions.
+            inputs |= {"attention_mask": real[:, -new:].long(), "cache_params": cache}
+        else:
+            positions = (real.cumsum(1) - 1).clamp(min=0)[:, -new:]
+            inputs |= {"position_ids": positions, "past_key_values": cache}
         with hook.edited(self.blocks, edit, real[:, -new:]):
-            return self.model.base_model(
-                input_ids=ids,
-                attention_mask=real.long(),
-                position_ids=(real.cumsum(1) - 1).clamp(min=0)[:, -new:],
-                past_key_values=cache,
-                use_cache=True,
-            ).last_hidden_state
+            return self.decoder(**inputs).last_hidden_state
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Logits, with the scaling that Cohere's, Granite's and Gemma's families add."""
+        """Logits, with the scaling that a model's configuration asks for."""
         with fast.mixed_precision(self.model) if self.fast else contextlib.nullcontext():
             logits = self.model.get_output_embeddings()(hidden)
         if scale := getattr(self.config, "logit_scale", None):
             logits = logits * scale
+        if multiplier := getattr(self.config, "lm_head_multiplier", None):
+            logits = logits * multiplier
         if divisor := getattr(self.config, "logits_scaling", None):
             logits = logits / divisor
         if cap := getattr(self.config, "final_logit_softcapping", None):
@@ -224,11 +249,7 @@ class Policy:
         return DynamicCache(config=self.config)
 
     def tensor(self, values: Any) -> Tensor:
-        tensor, device = torch.tensor(values), self.model.device
-        # From pinned memory, a copy does not wait for what the GPU has yet to do.
-        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(
-            device, non_blocking=True
-        )
+        return on_device(values, self.model.device)
 
     def _padded(self, rows: Sequence[tuple[int, ...]], left: bool = False) -> tuple[Tensor, Tensor]:
         """Token ids, and a mask that comes from the lengths and never from a token's value."""
@@ -245,19 +266,34 @@ class Policy:
             self.fast = False
 
     @torch.no_grad()
-    def _check_head(self) -> None:
+    def _learn_layouts(self) -> None:
+        """Check our passes against the model's own, and find which layouts leave them the same."""
         ids = self.tensor([[1, 2, 3]])
-        ours = self.head(self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state)
+        ours = self.head(self.decoder(input_ids=ids, use_cache=False).last_hidden_state)
         theirs = self.model(input_ids=ids, use_cache=False).logits
         if not torch.allclose(ours.float(), theirs.float(), rtol=2e-2, atol=1e-4):
-            raise OfftargetError(
-                f"{type(self.model).__name__} changes its logits in a way that is not supported"
-            )
+            raise OfftargetError("it changes its logits in a way of its own")
+        # Whether prompts of different lengths can be read as one batch.
+        self.pads_prompts = self.config.model_type in FAMILIES or self._decodes_alike(2, 7)
+        if not (self.pads_prompts or self._decodes_alike(7)):
+            raise OfftargetError("its cache changes what it computes")
+        # Recurrent state is updated in place, so no gradient can flow back through its cache.
+        kinds = {type(layer) for layer in self.new_cache().layers}
+        self.shares_prompts = self.pads_prompts and kinds <= {
+            DynamicLayer,
+            DynamicSlidingWindowLayer,
+        }
 
-
-def _stop_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    tokens: set[int] = set()
-    for source in (model.generation_config, model.config.get_text_config(), tokenizer):
-        named = getattr(source, "eos_token_id", None)
-        tokens.update([named] if isinstance(named, int) else named or [])
-    return frozenset(tokens)
+    def _decodes_alike(self, *lengths: int) -> bool:
+        """Whether prompts of these lengths, decoded as the sampler does, equal the plain layout."""
+        prompts = [Prompt("probe", tuple(range(10, 10 + length))) for length in lengths]
+        answer, steps = Answer.written([30, 31, 32]), []
+        removal = Removal.unit(0, self.config.hidden_size)
+        whole = self._hidden_rows([Group(p, (answer,) * 2) for p in prompts], removal, False)
+        cache, real = self.prefill(prompts, [2] * len(prompts))
+        rows = self.tensor([p.tokens[-1:] + answer.tokens[:-1] for p in prompts for _ in range(2)])
+        for column in rows.split(1, 1):
+            real = torch.cat([real, real.new_ones(len(real), 1)], 1)
+            steps.append(self.extend(column, real, cache, removal))
+        error = (torch.cat(steps, 1).flatten(0, 1) - whole).float().norm() / whole.float().norm()
+        return bool(error < (1e-3 if self.model.dtype == torch.float32 else 0.15))

@@ -14,9 +14,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+import offtarget.policy.direction as direction
 from offtarget.errors import OfftargetError
 from offtarget.kernels.removal import remove, remove_masked
-from offtarget.policy import direction
 from offtarget.policy.direction import Direction
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from offtarget.errors import OfftargetError
-from offtarget.policy import hook
+from offtarget.policy.hook import edited
 from offtarget.policy.removal import Edits, Removal, check_fit, each_of
+from offtarget.policy.structure import find_blocks
 
 _IGNORED_LABEL = -100
 
@@ -38,7 +39,7 @@ def removing(
         dataclasses.replace(each) if isinstance(each, Removal) else each
         for each in each_of(removal)
     ]
-    blocks, prompt_ends = hook.find_blocks(inner), []
+    blocks, prompt_ends = find_blocks(inner), []
 
     def generate(call: Callable[..., Any], given: Mapping[str, Any]) -> Any:
         prompt_ends.append(_tokens(given).shape[1] - 1)
@@ -52,7 +53,7 @@ def removing(
             mask = _generated(given, prompt_ends[-1])
         else:
             mask = _scored(given, prompt_lengths, given.get("labels") if labels is None else labels)
-        with hook.edited(blocks, edits, mask):
+        with edited(blocks, edits, mask):
             return call()
 
     # Not as hooks: PEFT calls `forward` itself, which runs none.

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from offtarget.errors import OfftargetError, first_line
@@ -22,10 +24,19 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # Copies, because safetensors refuses one tensor under two names.
+    plain = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }
     # One entry only: safetensors writes several in an order that changes between processes.
     metadata = {"offtarget_format": str(folders.FORMAT)}
     files.write_bytes(path, safetensors.torch.save(plain, metadata))
+
+
+def on_device(values: Any, device: torch.device) -> Tensor:
+    tensor = torch.tensor(values)
+    # From pinned memory, a copy does not wait for what the GPU has yet to do.
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def check_tensors(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source: Path) -> None:

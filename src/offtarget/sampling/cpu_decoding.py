@@ -62,7 +62,7 @@ class _Decoding:
                 self.cache[block, :, row, :, own] = both[:, :, path]
             return tree.attend(query, key, value, scale)
 
-        cpu.forward(self.policy, tree.tokens, tree.positions, attend, self.folded)
+        cpu.forward(self.policy.model, tree.tokens, tree.positions, attend, self.folded)
 
     def run(self, edit: Edits) -> None:
         while self.rows:
@@ -71,7 +71,7 @@ class _Decoding:
             each_draft = nodes.repeat_interleave(torch.tensor([len(row) for row in self.rows]))
             bias = torch.where(torch.arange(self.column + 1) < starts[:, None], -torch.inf, 0.0)
             hidden = cpu.forward(
-                self.policy,
+                self.policy.model,
                 torch.tensor(last),
                 self.column - starts,
                 functools.partial(self._attend, bias[:, None, None]),

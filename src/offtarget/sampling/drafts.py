@@ -10,6 +10,7 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.kernels.nucleus import draw
 from offtarget.policy import Answer, Group, Policy, Prompt
+from offtarget.policy.values import plain
 from offtarget.settings import Settings
 
 NOT_FINITE = "the model's output is not finite: lower learning_rate"
@@ -55,6 +56,7 @@ def begin(
     count: int,
     key: Sequence[int | str],
 ) -> list[Draft]:
+    key = plain(list(key), "the sampler's key")
     return [Draft(policy, settings, p, (*key, p.id, n)) for p in prompts for n in range(count)]
 
 

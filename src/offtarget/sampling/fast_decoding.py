@@ -169,7 +169,9 @@ class _Batch:
             slots, sizes = policy.tensor([*lengths]), policy.tensor([*lengths.values()])
             ids = [token for text in texts.values() for token in text]
             keep = functools.partial(stepper.keep, policy.tensor(places), slots, sizes)
-            fast.forward(policy, ids, [(length, ()) for length in lengths.values()], keep=keep)
+            fast.forward(
+                policy.model, ids, [(length, ()) for length in lengths.values()], keep=keep
+            )
 
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
         """As `Graphs.run` takes them. The rows that pad the batch are all 0, and so idle."""

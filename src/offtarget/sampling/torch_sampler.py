@@ -5,9 +5,10 @@ from itertools import groupby
 
 import torch
 
+import offtarget.sampling.cpu_decoding as cpu_decoding
+import offtarget.sampling.fast_decoding as fast_decoding
 from offtarget.policy import Group, Policy, Prompt
 from offtarget.policy.removal import Edits
-from offtarget.sampling import cpu_decoding, fast_decoding
 from offtarget.sampling.drafts import Draft, advance, begin, grouped
 from offtarget.settings import Settings
 
@@ -36,8 +37,10 @@ class TorchSampler:
             return cpu_decoding.decode(policy, settings, drafts, edit)
         if policy.fast:
             return fast_decoding.decode(policy, settings, drafts, edit)
-        for start in range(0, len(drafts), size):
-            self._decode(drafts[start : start + size], edit)
+        for _, alike in groupby(drafts, lambda d: policy.pads_prompts or len(d.prompt.tokens)):
+            own = list(alike)
+            for start in range(0, len(own), size):
+                self._decode(own[start : start + size], edit)
 
     @torch.no_grad()
     def _decode(self, live: Sequence[Draft], edit: Edits) -> None:

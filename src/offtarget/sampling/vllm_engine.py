@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import importlib.metadata
 import itertools
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +19,7 @@ from torch import Tensor
 from offtarget.errors import OfftargetError, first_line
 from offtarget.machine import check_vllm
 from offtarget.policy import fusing
+from offtarget.policy.loading import check_driver
 from offtarget.policy.removal import Edit
 from offtarget.sampling.drafts import Draft
 from offtarget.settings import Settings
@@ -32,6 +35,7 @@ _PREFERRED = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
 _CPU_CACHE_BYTES = 1 << 29
+_PYPI_CUDA = 13
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,10 @@ class Spec:
     lora_rank: int
     block: int | None
     rank: int
+
+    def __post_init__(self) -> None:
+        if (self.device, self.dtype) == ("cuda", "float32"):
+            raise OfftargetError("vLLM has no float32 LoRA on a GPU: set dtype=bfloat16")
 
     def serves(self, other: "Spec") -> bool:
         same = ("content", "device", "dtype", "memory", "rows")
@@ -84,12 +92,24 @@ class Engine:
 
     def __init__(self, spec: Spec) -> None:
         check_vllm()
+        if spec.device == "cuda":
+            # A build for another CUDA than PyPI's says so in its version, as in 0.32.0+cu129.
+            built = re.search(r"\+cu(\d\d)", importlib.metadata.version("vllm"))
+            check_driver(int(built[1]) if built else _PYPI_CUDA, "vLLM")
         os.environ.update(_PREFERRED | dict(os.environ) | _REQUIRED)
         self.spec, self._calls, threads = spec, itertools.count(1), torch.get_num_threads()
         self.proven: set[str] = set()
         try:
             from vllm import LLM
+            from vllm.platforms import current_platform
 
+            # vLLM takes no device: its build and the machine decide.
+            if current_platform.device_type != spec.device:
+                raise OfftargetError(
+                    f"device is {spec.device}, but this build of vLLM runs on "
+                    f"{current_platform.device_type or 'nothing here'}: "
+                    f"change device, install a build for {spec.device}, or set sampler=torch"
+                )
             with contextlib.redirect_stdout(sys.stderr):
                 self._llm = LLM(**spec.options())
         except (ImportError, RuntimeError, ValueError, AssertionError) as error:

@@ -62,6 +62,8 @@ def load(folder: Path, step: int, policy: Policy) -> None:
 
 def check(folder: Path, step: int) -> None:
     source = path(folder, step)
+    if not source.is_dir():
+        raise OfftargetError(f"{source} is missing: restore it, or delete {folder} to train again")
     try:
         hashes = files.read_json(source / HASHES)
         found = {each.name: files.hash_file(each) for each in source.iterdir()}
@@ -86,9 +88,13 @@ def restore(folder: Path, step: int, policy: Policy, optimiser: torch.optim.Opti
     if not step:
         return
     if not source.exists():
+        before = [path(folder, earlier) / OPTIMISER for earlier in saved_steps(folder)[-2:-1]]
+        fix = "delete it to continue from the checkpoint before it, or " * any(
+            map(Path.exists, before)
+        )
         raise OfftargetError(
             f"{source.parent} holds no optimiser state, so its run cannot continue: "
-            "give it as `start` to train on with a fresh optimiser"
+            f"{fix}give it as `start` to train on with a fresh optimiser"
         )
     parameters, moments = adapters.trainable(policy.model), read_tensors(source)
     wanted = {f"{name}.{m}": value for name, value in parameters.items() for m in _MOMENTS}

@@ -10,18 +10,27 @@ from typing import Any
 
 from torch import Tensor
 
+import offtarget.training.checkpoints as checkpoints
 from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.policy import Group, Policy, Prompt, Removal, adapters
-from offtarget.policy.groups import token_count
+from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.removal import check_rows
+from offtarget.policy.values import plain
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling import Sampler, make_sampler
 from offtarget.settings import Settings
-from offtarget.training import checkpoints
 from offtarget.training.loss import advantages, grpo_backward
 from offtarget.training.steps import Until, run_steps
+
+# The loop's own names in a step's metrics. A column's mean would vanish behind one.
+_METRICS = (
+    *("loss", "kl", "logprob_gap", "grad_norm", "learning_rate", "seconds"),
+    *("rows_expected", "rows_rollout", "rows_reference", "rows_update"),
+)
+# At temperature 1. Rounding gives about 1e-5 in fp32, and about 0.02 in bf16.
+_LARGEST_GAP_FP32, _LARGEST_GAP = 0.005, 0.2
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,9 @@ def train_grpo(
     step 0, with the same removal. Returns every step's metrics.
     """
     home, draw = Path(folder), sampler or make_sampler(policy, settings)
+    seed = plain(seed, "the seed")
+    for done in range(1, max(checkpoints.saved_steps(home), default=0) + 1):
+        _check_rollouts(home, done)
 
     @functools.cache
     def reference() -> dict[str, Tensor]:
@@ -69,8 +81,8 @@ def train_grpo(
             "rows_rollout": check_rows(removal, expected, "rollouts"),
         }
 
-        scored = [_rollouts(policy, group, score(group, step), settings) for group in groups]
-        rollouts = [{"step": step, **row} for group in scored for row in group]
+        scored = [_rollouts(policy, group, score(group, step), settings, step) for group in groups]
+        rollouts = [row for group in scored for row in group]
         files.write_lines(home / "rollouts" / f"{step}.jsonl.gz", rollouts)
 
         kept = [
@@ -79,6 +91,9 @@ def train_grpo(
         ]
         weights = [row["advantage"] for row in rollouts if row["keep"]]
         update = grpo_backward(policy, kept, weights, settings, reference(), removal)
+        # A sampler of the caller's own may report no log-probabilities but 0.
+        if step == 1 and any(any(answer.logprobs) for answer in answers_of(groups)):
+            _check_gap(update["logprob_gap"], policy, settings)
         return _means(rollouts) | rows | update
 
     removed = removal and removal.description()
@@ -86,18 +101,56 @@ def train_grpo(
     return run_steps(policy, settings, home, backward, inputs, until)
 
 
+def _check_rollouts(folder: Path, step: int) -> None:
+    """gzip's own checksum covers the content."""
+    path = folder / "rollouts" / f"{step}.jsonl.gz"
+    try:
+        whole = {row.get("step") for row in files.read_lines(path)} == {step}
+    except OfftargetError:
+        whole = False
+    if not whole:
+        raise OfftargetError(
+            f"{path} is missing or damaged: restore it, or delete {folder} to train it again"
+        )
+
+
+def _check_gap(gap: float, policy: Policy, settings: Settings) -> None:
+    limit = _LARGEST_GAP_FP32 if policy.model.dtype.itemsize >= 4 else _LARGEST_GAP
+    if gap > limit / min(1, settings.temperature):
+        raise OfftargetError(
+            f"the sampler's and the trainer's log-probabilities differ by {gap:.2g} a token, far "
+            "more than rounding, so the update would not be of the policy that wrote the answers: "
+            "try sampler=torch, fast_path=false and dtype=float32, or another model"
+        )
+
+
+def _checked(scores: Sequence[Score], group: Group) -> list[Score]:
+    """The scores as plain Python."""
+    problem, given = f"problem {group.prompt.id}", list(() if scores is None else scores)
+    if len(given) != len(group.answers) or not all(isinstance(s, Score) for s in given):
+        raise OfftargetError(f"{problem} needs a Score with one finite reward for each answer")
+    values = plain([(s.reward, s.keep, dict(s.columns)) for s in given], f"{problem}'s score")
+    for reward, _, _ in values:
+        if not (isinstance(reward, int | float) and math.isfinite(reward)):
+            raise OfftargetError(
+                f"{problem} needs one finite reward for each answer, not {reward!r}"
+            )
+    return [Score(reward, bool(keep), columns) for reward, keep, columns in values]
+
+
 def _rollouts(
-    policy: Policy, group: Group, scores: Sequence[Score], settings: Settings
+    policy: Policy, group: Group, scores: Sequence[Score], settings: Settings, step: int
 ) -> list[Row]:
-    if len(scores) != len(group.answers) or not all(math.isfinite(s.reward) for s in scores):
-        raise OfftargetError(f"problem {group.prompt.id} needs one finite reward for each answer")
+    scores, rows = _checked(scores, group), []
     advantage = iter(advantages([score.reward for score in scores if score.keep], settings))
-    return [
-        {
+    for index, (answer, score) in enumerate(zip(group.answers, scores, strict=True)):
+        first = {
+            "step": step,
             "problem_id": group.prompt.id,
             "sample": index,
             "response": policy.text(answer),
-            **score.columns,
+        }
+        last = {
             "reward": score.reward,
             "keep": score.keep,
             "advantage": next(advantage) if score.keep else None,
@@ -106,8 +159,15 @@ def _rollouts(
             "tokens": answer.tokens,
             "forced": [position for position, own in enumerate(answer.loss_mask) if not own],
         }
-        for index, (answer, score) in enumerate(zip(group.answers, scores, strict=True))
-    ]
+        own = first | last
+        for name, value in score.columns.items():
+            if name in _METRICS or own.get(name, value) != value:
+                raise OfftargetError(
+                    f"problem {group.prompt.id}'s score has a column {name!r}, "
+                    "which the loop records itself: rename it"
+                )
+        rows.append({**first, **score.columns, **last})
+    return rows
 
 
 def _means(rollouts: Sequence[Row]) -> Row:

@@ -6,6 +6,7 @@ from pathlib import Path
 from offtarget import seeds
 from offtarget.policy import Group, Policy
 from offtarget.policy.groups import split
+from offtarget.policy.values import plain
 from offtarget.records.files import Row
 from offtarget.settings import Settings
 from offtarget.training.loss import loss_mask
@@ -16,6 +17,7 @@ def train_sft(
     policy: Policy, examples: Sequence[Group], settings: Settings, *, seed: int, folder: str | Path
 ) -> list[Row]:
     """Train on `prompts_per_step` examples a step, continuing from `folder`'s last checkpoint."""
+    seed = plain(seed, "the seed")
 
     def backward(step: int) -> Row:
         batch = seeds.batch_at(examples, settings.prompts_per_step, step, seed, "sft")

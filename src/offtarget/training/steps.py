@@ -8,15 +8,21 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+import offtarget.training.checkpoints as checkpoints
 from offtarget.errors import OfftargetError
 from offtarget.policy import Policy, adapters
+from offtarget.policy.values import plain
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.records.folders import FORMAT, read_record
 from offtarget.settings import Settings
-from offtarget.training import checkpoints
 
 Until = Callable[[list[Row]], bool]
+# They lay out the work or choose what is evaluated, so a run may continue with others.
+_LAYOUT = (
+    *("micro_batch", "sample_batch", "gradient_checkpointing", "vllm_memory"),
+    *("checkpoint_every", "eval_steps"),
+)
 
 
 def learning_rate(settings: Settings, step: int) -> float:
@@ -49,7 +55,7 @@ def run_steps(
     optimiser = torch.optim.AdamW(
         parameters, betas=(0.9, settings.adam_beta2), weight_decay=settings.weight_decay, fused=True
     )
-    _claim(folder, settings, inputs)
+    _claim(folder, settings, plain(inputs, "the run's inputs"))
     metrics, evaluated = _continued(policy, optimiser, folder), settings.evaluated_steps()
 
     def ended() -> bool:
@@ -82,15 +88,20 @@ def run_steps(
 
 def _claim(folder: Path, settings: Settings, inputs: object) -> None:
     """Refuse to continue what another run began."""
-    # The model's path may change when a folder is moved.
     changes = {k: v for k, v in settings.differences().items() if k in Settings.names()}
-    changes.pop("vllm_memory", None)
-    shape = files.hash_value([changes | {"model": ""}, inputs])
+    # The model's path may change when a folder is moved. Version 0.1.0 wrote the second hash.
+    shape, with_layout = (
+        files.hash_value(
+            [{k: v for k, v in changes.items() if k not in out} | {"model": ""}, inputs]
+        )
+        for out in (_LAYOUT, ["vllm_memory"])
+    )
     path = folder / "training.json"
-    if not (checkpoints.saved_steps(folder) and path.exists()):
-        files.write_json(path, {"format": FORMAT, "hash": shape})
-    elif read_record(path)["hash"] != shape:
+    begun = checkpoints.saved_steps(folder) and path.exists()
+    if begun and read_record(path).get("hash") not in (shape, with_layout):
         raise OfftargetError(f"{folder} holds a run with other settings or inputs: choose another")
+    if not (folder / "manifest.json").exists():
+        files.write_json(path, {"format": FORMAT, "hash": shape, "steps": settings.steps})
 
 
 def _continued(policy: Policy, optimiser: torch.optim.Optimizer, folder: Path) -> list[Row]:
@@ -99,6 +110,8 @@ def _continued(policy: Policy, optimiser: torch.optim.Optimizer, folder: Path) -
     if not saved:
         checkpoints.save(folder, 0, policy, optimiser)
     step = max(saved, default=0)
+    for earlier in saved[:-1]:
+        checkpoints.check(folder, earlier)
     checkpoints.restore(folder, step, policy, optimiser)
     metrics = files.read_lines(log, step) if step else []
     if len(metrics) != step:

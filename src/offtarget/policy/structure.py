@@ -1,0 +1,77 @@
+"""The parts of a transformers model, found by what they hold and never by its family's name."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from offtarget.errors import OfftargetError
+
+log = logging.getLogger(__name__)
+
+
+def find_blocks(model: Any, count: int = 0) -> nn.ModuleList:
+    """The text model's stack of blocks. A model that is not transformers' gives their `count`."""
+    text = model if count else model.get_decoder()
+    count = count or getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+    for module in text.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise OfftargetError(f"{type(model).__name__} is not a plain stack of decoder blocks")
+
+
+def find_decoder(model: Any) -> Any:
+    """The text model without its head: the innermost model that holds the blocks."""
+    blocks = find_blocks(model)
+    inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return [module for module in inner if blocks in module.modules()][-1]
+
+
+def projections(model: Any) -> tuple[list[str], list[str]]:
+    """The text model's linear layers and its stacks of experts, as PEFT's two kinds of target.
+
+    A router is left out, and so is whatever a state-space layer reads without calling it.
+    """
+    inside = set(find_decoder(model).modules())
+    layers, experts = [], []
+    for prefix, owner in model.named_modules():
+        if owner not in inside:
+            continue
+        experts += [f"{prefix}.{name}" for name in _stacked(owner)]
+        routes = {len(p) for child in owner.children() for p in _stacked(child).values()}
+        state_space = hasattr(owner, "A_log") and hasattr(owner, "D")
+        layers += [
+            f"{prefix}.{name}"
+            for name, child in owner.named_children()
+            if isinstance(child, nn.Linear | Conv1D)
+            and len(child.weight) not in routes
+            and (name == "in_proj" or not state_space)
+        ]
+    kinds = {name.rpartition(".")[2] for name in layers}
+    matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds]
+    return sorted(kinds if len(matched) == len(layers) else layers), experts
+
+
+def _stacked(module: nn.Module) -> dict[str, Tensor]:
+    """Its own parameters of the shape [experts, rows, columns]."""
+    own = () if isinstance(module, nn.Conv1d) else module.named_parameters(recurse=False)
+    return {name: p for name, p in own if p.ndim == 3 and min(p.shape) > 1}
+
+
+def fix_rotation(model: Any, length: int) -> None:
+    """Give every pass the rotary frequencies of a text of `length` tokens.
+
+    `longrope` and `dynamic` scaling choose them by a pass's longest row. A token's probability
+    would then depend on its batch, and on whether it is being sampled or scored.
+    """
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+            if kind in ("longrope", "dynamic"):
+                log.warning("the model's %s scaling is fixed at that of %d tokens", kind, length)
+                position = torch.tensor([[length - 1]], device=model.device)
+                module(position.float(), position, **({"layer_type": layer} if layer else {}))
+                module.rope_type = module.rope_type | {layer: "default"} if layer else "default"

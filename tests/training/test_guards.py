@@ -1,0 +1,108 @@
+"""What the loops accept from a caller, and from a folder that they continue."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import SETTINGS, even_tokens, make_group, make_policy, make_prompts
+
+from offtarget import OfftargetError
+from offtarget.policy import Prompt, adapters
+from offtarget.records import files
+from offtarget.sampling import TorchSampler
+from offtarget.training import Score, checkpoints, train_grpo, train_sft
+
+PROMPTS = make_prompts(2, 3)
+SHORT = SETTINGS.updated({"max_answer_tokens": 2})
+
+
+def train(folder, score=even_tokens, seed=1, to=1, sampler=None, **changes):
+    policy, settings = make_policy(seed=seed), SHORT.updated(changes)
+    options = {"sampler": sampler, "until": lambda metrics: len(metrics) >= to}
+    metrics = train_grpo(policy, PROMPTS, score, settings, seed=seed, folder=folder, **options)
+    return [row | {"seconds": 0} for row in metrics]
+
+
+def test_a_run_continues_with_its_work_laid_out_otherwise(tmp_path):
+    train(tmp_path)
+    assert files.read_json(tmp_path / "training.json")["steps"] == SHORT.steps
+    layout = {"micro_batch": 3, "sample_batch": 3, "gradient_checkpointing": True}
+    layout |= {"checkpoint_every": 2, "eval_steps": [2], "vllm_memory": 0.5}
+    assert len(train(tmp_path, to=2, **layout)) == 2
+
+
+def test_the_first_releases_hash_is_accepted_for_the_same_settings(tmp_path):
+    train(tmp_path, micro_batch=3)
+    changes = SHORT.updated({"micro_batch": 3}).differences() | {"model": ""}
+    old = files.hash_value([changes, [1, [(p.id, p.tokens) for p in PROMPTS], None]])
+    files.write_json(tmp_path / "training.json", {"format": 1, "hash": old})
+    with pytest.raises(OfftargetError, match="other settings"):
+        train(tmp_path, micro_batch=3, top_p=0.5)
+    assert len(train(tmp_path, to=2, micro_batch=3)) == 2
+
+
+@pytest.mark.parametrize("damage", ["flipped", "emptied", "missing"])
+@pytest.mark.parametrize("name", ["rollouts/1.jsonl.gz", f"checkpoints/step_1/{adapters.WEIGHTS}"])
+def test_an_earlier_steps_damage_is_noticed_at_the_resume(name, damage, tmp_path):
+    train(tmp_path, to=2)
+    content = bytearray((path := tmp_path / name).read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content if damage == "flipped" else b"")
+    if damage == "missing":
+        path.unlink()
+    with pytest.raises(OfftargetError, match=f"{name} is .*damaged"):
+        train(tmp_path, to=3)
+
+
+def test_the_advice_for_a_missing_optimiser_works(tmp_path):
+    first = train(tmp_path, to=2)
+    (checkpoints.path(tmp_path, 2) / checkpoints.OPTIMISER).unlink()
+    with pytest.raises(OfftargetError, match="delete it to continue from the checkpoint before"):
+        train(tmp_path, to=3)
+    checkpoints.path(tmp_path, 2).rename(tmp_path / "deleted")
+    assert train(tmp_path, to=2) == first
+
+
+def test_numpy_and_torch_values_act_as_plain_ones(tmp_path):
+    def plain(group, step):
+        return [Score(float(n), n > 0, {"odd": n % 2 == 1, "x": [n]}) for n in range(4)]
+
+    def wrapped(group, step):
+        kinds = np.float32, torch.tensor, np.array, np.float16
+        return [
+            Score(kind(float(n)), np.bool_(n), {"odd": np.bool_(n % 2), "x": np.array([n])})
+            for n, kind in enumerate(kinds)
+        ]
+
+    assert train(tmp_path / "a", plain, 3) == train(tmp_path / "b", wrapped, np.int64(3))
+    assert len({(tmp_path / own / "rollouts/1.jsonl.gz").read_bytes() for own in "ab"}) == 1
+    sampler = TorchSampler(make_policy(), SHORT)
+    given = sampler.sample([Prompt(np.str_("p"), np.array([5, 6]))], 2, (np.int64(3), "x"))
+    assert given == sampler.sample([Prompt("p", (5, 6))], 2, (3, "x"))
+    examples = [make_group(2, 3), make_group(3, 2)]
+    for seed in (np.int64(3), 3):
+        assert train_sft(make_policy(), examples, SHORT, seed=seed, folder=tmp_path / "sft")
+
+
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [
+        (Score(None), "finite reward"),
+        (Score(np.float32("nan")), "finite reward"),
+        (Score(torch.ones(2)), "finite reward"),
+        (1.0, "needs a Score"),
+        (Score(1, columns={"seen": {1}}), "in place of the set"),
+        *(
+            (Score(1, columns={name: 7}), f"'{name}'")
+            for name in ("sample", "step", "reward", "kl")
+        ),
+    ],
+)
+def test_a_faulty_score_gets_one_line_that_names_the_prompt(score, message, tmp_path):
+    with pytest.raises(OfftargetError, match=rf"problem p\d.*{message}"):
+        train(tmp_path, lambda group, step: [score] * 4)
+
+
+def test_a_sampler_of_another_policy_stops_the_first_step(tmp_path):
+    with pytest.raises(OfftargetError, match="far more than rounding"):
+        train(tmp_path, sampler=TorchSampler(make_policy(trained=False), SHORT))
+    assert checkpoints.saved_steps(tmp_path) == [0]
