@@ -18,7 +18,7 @@ from offtarget import resources, seeds
 from offtarget.policy import Group, Policy, Prompt, Removal, loading
 from offtarget.policy.blocks import head_size
 from offtarget.policy.groups import answers_of
-from offtarget.policy.removal import Edit
+from offtarget.policy.removal import Edits
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling import TorchSampler
@@ -156,7 +156,7 @@ class Scripted(TorchSampler):
         prompts: Sequence[Prompt],
         count: int,
         key: Sequence[int | str],
-        removal: Edit | None = None,
+        removal: Edits = None,
     ) -> list[Group]:
         take_peak()
         began, groups = now(), super().sample(prompts, count, key, removal)

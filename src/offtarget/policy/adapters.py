@@ -28,19 +28,19 @@ _UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "arrow_config")
 
 def stored(model: Any) -> dict[str, Tensor]:
     """What the model's weights file holds, under the names that it has there."""
-    if hasattr(model, "adapter_tensors"):
-        return model.adapter_tensors
-    return {PREFIX + name: own for name, own in model.named_parameters() if own.requires_grad}
+    named = getattr(model, "adapter_tensors", {})
+    known = set(named.values())
+    return named | {
+        (PREFIX + name).replace(".default.", "."): own
+        for name, own in model.named_parameters()
+        if own.requires_grad and own not in known
+    }
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
     """The parameters that training changes, each once, under the names that their file uses."""
     names = {own: name for name, own in reversed(stored(model).items())}
-    return {
-        names.get(own, PREFIX + name): own
-        for name, own in model.named_parameters()
-        if own.requires_grad
-    }
+    return {names[own]: own for own in model.parameters() if own.requires_grad}
 
 
 def add_adapter(model: Any, settings: Settings, seed: int) -> None:
@@ -71,7 +71,8 @@ def load_adapter(model: Any, folder: Path) -> None:
         for k, v in tensors.items()
     }
     with _through_peft(f"{folder} does not fit the model"):
-        if unused := peft.set_peft_model_state_dict(model, own).unexpected_keys:
+        report: Any = peft.set_peft_model_state_dict(model, own)
+        if unused := report.unexpected_keys:
             raise ValueError(f"PEFT finds no place for {min(unused)}")
 
 
@@ -79,7 +80,7 @@ def read_options(folder: Path) -> dict[str, Any]:
     options = files.read_json(folder / CONFIG)
     if not isinstance(options, dict) or options.get("peft_type") != "LORA":
         raise OfftargetError(f"{folder / CONFIG} does not describe a LoRA adapter")
-    for option in filter(options.get, _UNSUPPORTED):
+    if option := next(filter(options.get, _UNSUPPORTED), None):
         raise OfftargetError(f"{folder} uses {option}, which is not supported: use another adapter")
     return options
 
