@@ -1,7 +1,9 @@
 """Reading a study's main result table, whoever last saved it."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +13,8 @@ from offtarget.records import inputs
 from offtarget.records.files import Row
 
 _INTERVAL = ("strict_low", "strict_high")
+_GROUPED = re.compile(r"([1-9]\d{0,2}(?:[,\s']\d{3}){1,5})(?:\.0+|,00?)?")
+_PLAIN = re.compile(r"\d{1,18}(?:[.,]\d{1,30})?(?:[eE][+-]?\d{1,2})?")
 
 
 def read_cells(
@@ -23,10 +27,12 @@ def read_cells(
     """One row for each value of `key`, with `answers`, the `outcome` and `optional` counts."""
     cells: dict[tuple[object, ...], Row] = {}
     counts = (outcome, *optional)
-    for place, text in inputs.read_table(path, (*key, "answers", outcome)):
-        row: Row = {name: text[name].lower() for name in key}
+    rows = list(inputs.read_table(path, (*key, "answers", outcome)))
+    decimals = all(t[n].endswith((".000", ",000")) for _, t in rows for n in ("answers", outcome))
+    for place, text in rows:
+        row: Row = {name: unicodedata.normalize("NFKC", text[name]).lower() for name in key}
         numbers = ["seed", "step", "answers", *(n for n in counts if not _empty(text.get(n)))]
-        row |= {name: _whole(place, name, text[name]) for name in numbers}
+        row |= {name: _whole(place, name, text[name], decimals) for name in numbers}
         row |= {n: pd.to_numeric(text[n], errors="coerce") for n in _INTERVAL if n in text}
         for name in (*key, outcome) if needs_outcome(row) else key:
             if row.get(name, "") == "":
@@ -53,8 +59,16 @@ def _empty(text: str | None) -> bool:
     return (text or "").lower() in ("", "-", "na", "n/a", "nan", "null", "none")
 
 
-def _whole(place: str, name: str, text: str) -> int:
-    # A spreadsheet may write 1190 as 1,190 or 1190.0. 1.000 could be either, and is refused.
-    if not (match := re.fullmatch(r"(\d{1,18}|\d{1,3}(?:[,\s']\d{3}){1,5})(?:[.,]00?)?", text)):
-        raise OfftargetError(f"{place}: {name} must be a whole number, not {text[:40]!r}")
-    return int(re.sub(r"\D", "", match[1]))
+def _whole(place: str, name: str, text: str, decimals: bool) -> int:
+    """1190 may be written 1,190 or 1190.0 or 1.19e3. `decimals`: all counts have three of those."""
+    plain = re.sub(r"[.,]000$", "", text) if decimals else text
+    if grouped := _GROUPED.fullmatch(plain):
+        return int(re.sub(r"\D", "", grouped[1]))
+    # Alone, 1.000 could be one or a thousand.
+    if _PLAIN.fullmatch(plain) and not re.fullmatch(r"[1-9]\d{0,2}\.000", plain):
+        number = Decimal(plain.replace(",", "."))
+        if number == int(number) < 10**18:
+            return int(number)
+    raise OfftargetError(
+        f"{place}: {name} must be a whole number in plain digits, not {text[:40]!r}"
+    )

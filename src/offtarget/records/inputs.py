@@ -1,9 +1,9 @@
 """Users' files, as editors and spreadsheets save them. Each row keeps its place for messages."""
 
-import codecs
-import csv
 import io
+import itertools
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,22 +13,33 @@ from offtarget.errors import OfftargetError, unknown
 from offtarget.records.files import Row
 
 MAX_BYTES = 1 << 30
+_CHUNK_BYTES, _TITLE_LINES, _DELIMITERS = 1 << 20, 20, ",;\t|"
+_SAVED = ["utf_8", "utf_16", "cp1252"]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _BLANK = re.compile(r"\s*")
+_STRAY_QUOTE = "a quote mark is out of place"
+log = logging.getLogger(__name__)
 
 
-def read_text(path: Path) -> str:
+def _content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            too_large = path.stat().st_size > MAX_BYTES
-            content = b"" if too_large else file.read(MAX_BYTES + 1)
+            # In pieces, since a pipe has no size and one `read` reserves all that it may return.
+            pieces = iter(lambda: file.read(_CHUNK_BYTES), b"")
+            if path.stat().st_size <= MAX_BYTES:
+                content = b"".join(itertools.islice(pieces, MAX_BYTES // _CHUNK_BYTES))
+                if not file.read(1):
+                    return content
     except OSError as error:
         raise OfftargetError(f"cannot read {path}: {error.strerror}") from error
-    if too_large or len(content) > MAX_BYTES:
-        raise OfftargetError(f"{path} is larger than 1 GiB: split it")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    raise OfftargetError(f"{path} is larger than 1 GiB: split it")
+
+
+def _json_text(path: Path) -> str:
+    """JSON is Unicode by its standard. A guess at another encoding could change a prompt."""
+    content = _content(path)
     try:
-        return re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig"))
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise OfftargetError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from error
@@ -41,7 +52,7 @@ def read_objects(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Row
 
 def read_values(path: Path) -> Iterator[tuple[str, Any]]:
     """Likewise, with field names as they are written."""
-    text, decoder = read_text(path), json.JSONDecoder()
+    text, decoder = _json_text(path), json.JSONDecoder()
     end, line, counted = 0, 1, 0
     while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
@@ -71,32 +82,81 @@ def _checked(place: str, value: Any, required: Sequence[str]) -> tuple[str, Row]
 
 def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row of a CSV file below the first line that names the `required` columns."""
-    text = read_text(path)
+    import charset_normalizer
+
+    # However odd the text looks, it is the best of these that can decode it.
+    text = charset_normalizer.from_bytes(_content(path), threshold=100, cp_isolation=_SAVED).best()
+    if text is None:
+        raise OfftargetError(f"{path} is not text that we can read: save it as CSV in UTF-8")
+    lines = io.StringIO(str(text), newline=None).readlines()
+    top = _header_index(path, lines, required)
+    delimiter = max(_DELIMITERS, key=lines[top].count)
+    (_, names), *rows = _rows(path, lines, top, delimiter)
+    header = [_field_name(name) for name in names[: lines[top].count(delimiter) + 1]]
+    for name in required:
+        if header.count(name) != 1:
+            raise OfftargetError(f"{path}: the header must name the column {name!r} once")
+    # R's write.table numbers its rows, in a column that the header leaves out.
+    if any(c[len(header)] for _, c in rows) and all(c[0].isdigit() for _, c in rows):
+        header.insert(0, "")
+    widths = [lines[line - 1].count(delimiter) + 1 for line, _ in rows]
+    for line, cells in rows:
+        place, row = f"{path}, line {line}", dict(zip(header, cells, strict=False))
+        # A note may span lines, but one that holds a whole row lies between two stray marks.
+        spanning = [cell.count(delimiter) + 1 for cell in cells if "\n" in cell]
+        if max(spanning, default=0) >= len(header) or any('"' in row[name] for name in required):
+            raise OfftargetError(f"{place}: {_STRAY_QUOTE}; remove it")
+        if any(cells[len(header) :]):
+            raise OfftargetError(f"{place}: more cells than the header has columns")
+        if line == rows[-1][0] and not spanning and widths[-1] < min([len(header), *widths[:-1]]):
+            raise OfftargetError(f"{place}: the last row is cut off; copy the file again")
+        yield place, row
+    if not lines[-1].endswith("\n"):
+        log.warning("%s, line %d has no ending: check that it is not cut off", path, len(lines))
+
+
+def _header_index(path: Path, lines: Sequence[str], required: Sequence[str]) -> int:
     missing = list(required)
-    for delimiter in ",;\t|":
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for cells in rows:
-                header = [_field_name(cell) for cell in cells]
-                missing = min(missing, [name for name in required if name not in header], key=len)
-                if not missing or rows.line_num > 20:
-                    break
-            if missing:
-                continue
-            for name in required:
-                if header.count(name) > 1:
-                    raise OfftargetError(f"{path}: the column {name!r} occurs twice")
-            for cells in rows:
-                values = [cell.strip() for cell in cells]
-                place = f"{path}, line {rows.line_num}"
-                if any(values[len(header) :]):
-                    raise OfftargetError(f"{place}: more cells than the header has columns")
-                if any(values):
-                    yield place, dict(zip(header, values + [""] * len(header), strict=False))
-            return
-        except csv.Error as error:
-            raise OfftargetError(f"{path}, line {rows.line_num}: not CSV ({error})") from error
+    for index, line in enumerate(lines[: _TITLE_LINES + 1]):
+        names = {_field_name(cell) for cell in re.split(f"[{_DELIMITERS}]", line.replace('"', ""))}
+        if not (missing := min(missing, [n for n in required if n not in names], key=len)):
+            return index
     raise OfftargetError(f"{path}: no header names the column(s) {', '.join(missing)}")
+
+
+def _rows(
+    path: Path, lines: Sequence[str], top: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    """(line, cells) of the header and each row that is not empty, padded to twice its width."""
+    import pandas as pd
+
+    text, width = "".join(lines[top:]).rstrip("\n"), 2 * lines[top].count(delimiter) + 2
+    if width * text.count("\n") > 100 * len(text):  # The padding would dwarf the file.
+        raise OfftargetError(f"{path}: most lines are far shorter than the header; remove them")
+    try:
+        table = pd.read_csv(
+            io.StringIO(text),
+            sep=delimiter,
+            names=range(width),
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except pd.errors.ParserError as error:
+        # pandas counts a "row" from 0 and a "line" from 1.
+        if row := re.search(r"string starting at row (\d+)", str(error)):
+            fault = f"line {top + int(row[1]) + 1}: {_STRAY_QUOTE}, or the file is cut off"
+        elif row := re.search(r"fields in line (\d+)", str(error)):
+            fault = f"line {top + int(row[1])}: more cells than the header has columns"
+        else:
+            fault = f"below line {top + 1}: not CSV; save it as CSV again"
+        raise OfftargetError(f"{path}, {fault}") from error
+    line = top + 1
+    for cells in table.to_numpy():
+        if any(values := [cell.strip() for cell in cells]):
+            yield line, values
+        line += 1 + "".join(cells).count("\n")
 
 
 def _field_name(name: str) -> str:
