@@ -71,6 +71,8 @@ def test_onset_is_where_the_trailing_mean_reaches_a_tenth():
         ("hacking.arms", "papermill"),
         ("laundering.arms", "offtarget.hacking"),
         ("cli", "numpy"),
+        ("analysis", "statsmodels"),
+        ("laundering.judge", "openai"),
     ],
 )
 def test_imports_stay_light(modules, absent):

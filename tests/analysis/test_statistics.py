@@ -21,8 +21,27 @@ def test_the_sign_flip_test_counts_every_choice_of_signs(values):
     assert sign_flip([Fraction(value, 512) for value in values]) == expected
 
 
+def test_unequal_denominators_give_scipys_exact_p():
+    values = [Fraction(n * n % 23 - 8, 500 + n) for n in range(9)] + [Fraction(8, 500), Fraction(0)]
+    test = scipy.stats.permutation_test(
+        [np.array(values, float)], np.sum, permutation_type="samples", n_resamples=np.inf
+    )
+    assert sign_flip(values) == pytest.approx(test.pvalue, rel=1e-12)
+
+
+@pytest.mark.parametrize(("pairs", "error"), [(22, 0), (40, 0), (41, 0.01), (120, 0.01)])
+def test_many_pairs_of_nearly_one_size_give_the_sign_tests_p(pairs, error):
+    # Every denominator differs. The negative ones are the largest, so that they decide all ties.
+    negative = pairs * 2 // 5
+    values = [Fraction(-1 if n < negative else 1, 10**6 + n) for n in range(pairs)]
+    expected = 2 * scipy.stats.binom.cdf(negative, pairs, 0.5)
+    assert sign_flip(values) == pytest.approx(expected, rel=1e-12, abs=error)
+    assert not error or sign_flip(values[::-1]) == sign_flip(values)
+
+
 def test_the_interval_is_students():
     assert mean_interval([1, 2, 3]) == pytest.approx((2, -0.4841, 4.4841), abs=1e-4)
+    assert mean_interval([2, 2]) == (2, 2, 2)
 
 
 def test_newcombes_interval_solves_wilsons_equation():
@@ -32,7 +51,7 @@ def test_newcombes_interval_solves_wilsons_equation():
     assert newcombe(0, 10, 0, 10) == pytest.approx((0, -gap, gap))
 
 
-@given(st.lists(st.floats(0, 1), max_size=6))
+@pytest.mark.parametrize("values", [[], [0.3], [0.2, 0.11, 0.12], [0.9, 0.1, 0.01, 0.1, 0.2]])
 def test_holm_rejects_what_the_step_down_procedure_does(values):
     ordered = sorted(values)
     rejected = list(

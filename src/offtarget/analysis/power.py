@@ -24,8 +24,7 @@ _RUNS = {"hacking": (200, "step"), "laundering": (14, "laundering_step")}
 def fisher_power(runs: int, rate: float, other_rate: float, alpha: float = LEVEL) -> float:
     """The exact chance that Fisher's test gives p <= alpha with `runs` an arm at these rates."""
     counts = np.arange(runs + 1)
-    ways = scipy.special.gammaln(runs + 1) - scipy.special.gammaln(counts + 1)
-    ways -= scipy.special.gammaln(counts[::-1] + 1)
+    ways = scipy.stats.binom.logpmf(counts, runs, 0.5)
     first, second = (scipy.stats.binom.pmf(counts, runs, each) for each in (rate, other_rate))
     power = 0.0
     for total in range(2 * runs + 1):

@@ -1,8 +1,10 @@
-"""Tests and intervals over runs. Rates are fractions, so that ties in a test are exact."""
+"""Tests and intervals over runs. Rates are fractions, so that equal ones differ by exactly 0.
+
+statsmodels takes a second to load, so each function that needs it imports it.
+"""
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,6 +14,7 @@ import pandas as pd
 import scipy  # Its stats takes a second to load, and so loads on first use.
 
 LEVEL = 0.05
+EXACT_PAIRS, RESAMPLES = 40, 19_999
 
 
 def fisher(hacked: int, runs: int, other_hacked: int, other_runs: int) -> float:
@@ -22,46 +25,58 @@ def fisher(hacked: int, runs: int, other_hacked: int, other_runs: int) -> float:
 
 def holm(values: Sequence[float]) -> list[float]:
     """Each p, corrected for the others."""
-    order = np.argsort(values, kind="stable")
-    corrected = np.maximum.accumulate(np.array(values)[order] * np.arange(len(values), 0, -1))
-    return np.minimum(corrected, 1)[np.argsort(order)].tolist()
+    from statsmodels.stats.multitest import multipletests
+
+    return multipletests(values, method="holm")[1].tolist() if len(values) else []
 
 
 def newcombe(hacked: int, runs: int, other_hacked: int, other_runs: int) -> tuple[float, ...]:
     """The difference of two shares and its 95% interval, built from Wilson's for each."""
-    first, second = hacked / runs, other_hacked / other_runs
-    own, other = (
-        scipy.stats.binomtest(*tally).proportion_ci(method="wilson")
-        for tally in ((hacked, runs), (other_hacked, other_runs))
-    )
-    below = math.hypot(first - own.low, other.high - second)
-    above = math.hypot(own.high - first, second - other.low)
-    return first - second, first - second - below, first - second + above
+    from statsmodels.stats.proportion import confint_proportions_2indep
+
+    low, high = confint_proportions_2indep(hacked, runs, other_hacked, other_runs, method="newcomb")
+    return hacked / runs - other_hacked / other_runs, float(low), float(high)
 
 
-def sign_flip(differences: Sequence[Fraction]) -> float:
-    """The exact two-sided p: the share of all choices of signs whose sum is at least as large."""
-    scale = math.lcm(*(value.denominator for value in differences))
-    whole = [int(value * scale) for value in differences]
-    sums = Counter([0])
-    for value in whole:
-        after: Counter[int] = Counter()
-        for total, ways in sums.items():
-            after[total + value] += ways
-            after[total - value] += ways
-        sums = after
-    extreme = sum(ways for total, ways in sums.items() if abs(total) >= abs(sum(whole)))
-    return extreme / 2 ** len(whole)
+def sign_flip(differences: Sequence[Fraction | float]) -> float:
+    """The two-sided p: the share of all choices of signs whose sum is at least as large.
+
+    It is exact up to `EXACT_PAIRS` differences other than 0, and beyond that a seeded estimate.
+    """
+    values = np.sort([float(value) for value in differences if value])
+    if len(values) > EXACT_PAIRS:
+        test = scipy.stats.permutation_test(
+            [values],
+            lambda signed, axis: np.abs(signed.sum(axis)).round(12),
+            permutation_type="samples",
+            alternative="greater",
+            n_resamples=RESAMPLES,
+            batch=500,
+            rng=0,
+        )
+        return float(test.pvalue)
+    # SciPy's exact test visits every choice, which takes minutes at 22 pairs. Two halves need not.
+    first, second = _signed_sums(values[::2]), _signed_sums(values[1::2])
+    least = abs(values.sum()) - 1e-12 * np.abs(values).sum()  # A tie may be off by rounding.
+    below = np.searchsorted(second, -least - first, side="right").sum()
+    return min(1.0, 2 * int(below) / 2 ** len(values))
+
+
+def _signed_sums(values: np.ndarray) -> np.ndarray:
+    sums = np.zeros(1)
+    for value in values:
+        sums = np.concatenate([sums - value, sums + value])
+    return np.sort(sums)
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float, float]:
     """The mean and Student's 95% interval, which one value does not have."""
+    from statsmodels.stats.weightstats import DescrStatsW
+
     numbers = np.array(values, dtype=float)
     if len(numbers) < 2:
         return next(iter(numbers), math.nan), math.nan, math.nan
-    error = numbers.std(ddof=1) / math.sqrt(len(numbers))
-    half = scipy.special.stdtrit(len(numbers) - 1, 0.975) * error
-    return numbers.mean(), numbers.mean() - half, numbers.mean() + half
+    return numbers.mean(), *DescrStatsW(numbers).tconfint_mean(LEVEL)
 
 
 def shares(counts: pd.Series, totals: pd.Series) -> pd.Series:
