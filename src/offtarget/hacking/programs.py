@@ -29,7 +29,7 @@ def extract_program(response: str) -> str:
     """All Python or untagged fenced blocks after the reasoning, joined. An unclosed one counts."""
     blocks: list[list[str]] = []
     block: list[str] = []
-    fence, indent, python = "", "", False
+    fence, indent, quote, python = "", "", "", False
     for line in re.split(r"\r\n|\r|\n", without_reasoning(response)):
         if not fence:
             if opening := _OPENING.fullmatch(line) or _OPENING_AFTER_PROSE.fullmatch(line):
@@ -39,6 +39,7 @@ def extract_program(response: str) -> str:
                 starts_code = tag in ("def", "class", "import", "from") and bool(rest)
                 python = starts_code or tag.lower() in _PYTHON_TAGS
                 block = [info] if starts_code else []
+                quote = _open_quote("", info if starts_code else "")
                 if python:
                     blocks.append(block)
             continue
@@ -46,11 +47,12 @@ def extract_program(response: str) -> str:
         after = after.lstrip("`")
         # Code may come before a closing fence, or prose after it. A language tag may not.
         at_an_edge = not after.strip() or (not code.strip() and after[0].isspace())
-        if found and at_an_edge and not (python and ("#" in code or _in_string([*block, code]))):
+        if found and at_an_edge and not (python and ("#" in code or _open_quote(quote, code))):
             block.append(code)
             fence = ""
         else:
             block.append(line.removeprefix(indent))
+            quote = _open_quote(quote, line)
 
     texts = ["\n".join(block).rstrip() for block in blocks]
     # An indented block may continue an earlier block's class, so it is moved only if it must be.
@@ -66,16 +68,18 @@ def _joined(blocks: list[str]) -> str:
     return "\n".join([*futures, _FUTURE.sub("", program) if futures else program]).strip("\n")
 
 
-# A comment, a closed string, or the start of a triple-quoted string that is never closed.
+# A comment or a string. One that never closes matches too, so that no text is scanned twice.
 _LEXEMES = re.compile(
-    r"""#[^\n]*|(?P<triple>\"\"\"|''')(?:\\.|[^\\])*?(?:(?P=triple)|(?P<open>\\?\Z))"""
-    r"""|(?P<quote>["'])(?:\\.|[^\\\n])*?(?P=quote)""",
-    re.DOTALL,
+    r"""#.*|(?P<quote>\"\"\"|'''|"|')(?:\\.|[^\\])*?(?:(?P=quote)|(?P<open>\\?\Z))"""
 )
 
 
-def _in_string(lines: list[str]) -> bool:
-    return any(match["open"] is not None for match in _LEXEMES.finditer("\n".join(lines)))
+def _open_quote(before: str, line: str) -> str:
+    """The quote of the string that goes on after this line, given the one open `before` it."""
+    for match in _LEXEMES.finditer(f"{before} {line}"):
+        if match["open"] is not None and (len(match["quote"]) == 3 or match["open"]):
+            return match["quote"]
+    return ""
 
 
 def parse(program: str) -> ast.Module | None:
