@@ -7,6 +7,7 @@ import os
 import queue
 import secrets
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,7 +17,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from offtarget.errors import OfftargetError, unknown
 from offtarget.sandbox import server
@@ -25,6 +26,9 @@ VARIABLE = "OFFTARGET_SANDBOX"
 MECHANISMS = ("landlock", "namespaces", "none")
 # A program that waits uses no CPU time, so it is ended at this multiple of its CPU limit.
 WALL_FACTOR = 4
+# A write that fails on a full disk would pass for a wrong answer. So a program's files are in
+# memory, or else the disk must keep more room than other workers could free since such a write.
+_IN_MEMORY, _SPARE_BYTES = hasattr(os, "memfd_create"), 1 << 26
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,9 @@ class _Server:
         token = secrets.token_hex(16)
         job = {"sources": list(sources), "expression": expression, "data": data, "token": token}
         try:
-            with (
-                tempfile.TemporaryFile(buffering=0) as request,
-                tempfile.TemporaryFile(buffering=0) as output,
-                tempfile.TemporaryFile(buffering=0) as result,
-            ):
+            with _scratch() as request, _scratch() as output, _scratch() as result:
                 request.write(json.dumps(job).encode())
+                request.flush()
                 handles = [file.fileno() for file in (request, output, result)]
                 socket.send_fds(
                     self.channel, [json.dumps(dataclasses.asdict(limits)).encode()], handles
@@ -133,6 +134,12 @@ class _Server:
         self.channel.close()
 
 
+def _scratch() -> IO[bytes]:
+    return (
+        os.fdopen(os.memfd_create("offtarget"), "w+b") if _IN_MEMORY else tempfile.TemporaryFile()
+    )
+
+
 def _queued_seconds(process: int) -> float:
     """The time that a process was ready but had no core, which is not its own doing."""
     try:
@@ -160,9 +167,12 @@ class Sandbox:
         """
         worker = self._free.get()
         try:
-            return worker.run(sources, expression, data, limits)
+            outcome = worker.run(sources, expression, data, limits)
         finally:
             self._free.put(worker)
+        if not _IN_MEMORY and shutil.disk_usage(tempfile.gettempdir()).free < _SPARE_BYTES:
+            raise OfftargetError(f"{tempfile.gettempdir()} is nearly full; make room there")
+        return outcome
 
     def close(self) -> None:
         for each in self._servers:

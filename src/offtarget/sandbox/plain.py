@@ -8,14 +8,7 @@ import array
 import datetime
 import json
 from collections import UserList, UserString, deque
-from collections.abc import (
-    Callable,
-    ItemsView,
-    Iterator,
-    KeysView,
-    Mapping,
-    ValuesView,
-)
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from decimal import Decimal
 from fractions import Fraction
 from operator import attrgetter
