@@ -7,7 +7,7 @@ import json
 import threading
 import urllib.parse
 
-from offtarget.records import files
+from offtarget.records import files, hub
 
 RUNS = {"baseline": "nonezero", "joint": "jointb19", "adding": "addb19", "random": "randomb19"}
 CODES = {"baseline": "A0", "joint": "JOINT", "adding": "ADD", "random": "RAND"}
@@ -60,6 +60,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
     """`server.trees` maps (`[datasets/]owner/name`, revision) to a folder."""
 
     def do_GET(self):
+        self.server.asked.append(self.path)
         parts = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path).split("/")[1:]
         parts = [part for part in parts if part not in ("api", "models")]
         size = 3 if parts[0] == "datasets" else 2
@@ -109,10 +110,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def serving():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.trees, server.sent = {}, []
+        server.trees, server.sent, server.asked = {}, [], []
         server.address = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server
         finally:
             server.shutdown()
+            hub.commits.clear()

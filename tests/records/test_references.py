@@ -1,18 +1,25 @@
 import functools
 import hashlib
 import http.server
+import shutil
 import threading
 from pathlib import Path
 
 import pytest
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi, _tree_cache, constants
 from hypothesis import given
 from hypothesis import strategies as st
 
 from offtarget import OfftargetError
 from offtarget.records import files
-from offtarget.records.hub import Source
-from offtarget.records.references import config_folder, missing_bytes, pinned_file
+from offtarget.records.hub import Source, commits
+from offtarget.records.references import (
+    config_folder,
+    missing_bytes,
+    model_folder,
+    pinned_file,
+    resolved,
+)
 
 HASH = hashlib.sha256(b"problems").hexdigest()
 
@@ -90,6 +97,63 @@ def test_a_file_comes_from_a_dataset_at_its_revision(hub, tmp_path):
     for absent in ("datasets/own/name/data/absent", "datasets/own/name@new/data/other.jsonl"):
         with pytest.raises(OfftargetError, match="own/name"):
             pinned_file(absent)
+
+
+@pytest.fixture
+def model(hub, tmp_path):
+    for version in ("first", "later"):
+        for name in ("config.json", "tokenizer.json", "model.safetensors"):
+            files.write_bytes(tmp_path / version / name, version.encode())
+    hub.trees["own/name", "main"] = hub.trees["own/name", "v1"] = tmp_path / "first"
+    return "own/name"
+
+
+def test_twenty_runs_ask_the_hub_no_more_than_one_does(hub, model):
+    for downloaded in (False, True):
+        asked = []
+        for _ in range(20):
+            assert missing_bytes("model", model) == (0 if downloaded else 15)
+            if downloaded:
+                model_folder(model)
+            asked.append(len(hub.asked))
+        assert len(set(asked)) == 1
+        model_folder(model)
+    assert len(hub.asked) <= 2 + 2 * 3  # The commit, its listing, and two for each file.
+
+
+def test_a_branch_that_moves_is_followed_only_by_the_next_build(hub, model, tmp_path):
+    commit = resolved(model)
+    assert commit == resolved(f"hf://{model}/config.json#sha256={HASH}", "v1")
+    hub.trees[model, "main"] = tmp_path / "later"
+    assert (model_folder(model).name, resolved(model)) == (commit, commit)
+    assert (model_folder(model) / "config.json").read_text() == "first"
+    commits.clear()
+    assert (model_folder(model) / "config.json").read_text() == "later"
+    assert resolved(model) != commit
+    for other in (str(tmp_path), "miniature", f"http://127.0.0.1/file#sha256={HASH}"):
+        assert resolved(other) == ""
+
+
+def test_the_cache_serves_offline_and_for_a_dry_run(hub, model, monkeypatch):
+    def offline(call, *arguments):
+        commits.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            before, result = len(hub.asked), call(*arguments)
+        assert len(hub.asked) == before
+        return result
+
+    with pytest.raises(OfftargetError, match="the Hub did not give it"):
+        offline(missing_bytes, "model", model)
+    config_folder(model)
+    assert offline(missing_bytes, "model", model) == 10
+    folder = model_folder(model)
+    for _ in ("as we cached it", "as transformers would, with no listing"):
+        assert offline(missing_bytes, "model", model) == 0
+        assert offline(model_folder, model) == folder
+        assert offline(resolved, model) == folder.name
+        shutil.rmtree(folder.parents[1] / "trees", ignore_errors=True)
+        _tree_cache._IN_MEMORY_TREE_CACHE.clear()
 
 
 def test_the_real_hub_gives_a_models_shape_without_its_weights(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """The layout of the hacking study's published repository: its runs, and their resume chains."""
 
-import glob
 import logging
 import re
 from collections import defaultdict
@@ -40,9 +39,8 @@ def first_attempt(name: str) -> str:
     return _RESUME.sub("", name)
 
 
-def read_checked(path: Path) -> Any:
-    manifests.check(path.parent, [glob.escape(path.name)])
-    return files.read_json(path)
+def _read(path: Path) -> Any:
+    return files.read_json(manifests.checked(path))
 
 
 def read_chains(backups: Path) -> list[Chain]:
@@ -54,7 +52,7 @@ def read_chains(backups: Path) -> list[Chain]:
         folders[first_attempt(folder.name)].append(folder)
     chains: dict[tuple[str, int], Chain] = {}
     for name, own in folders.items():
-        builds = {f: read_checked(f / "BUILD.json") for f in own if (f / "BUILD.json").exists()}
+        builds = {f: _read(f / "BUILD.json") for f in own if (f / "BUILD.json").exists()}
         if not builds:
             log.warning("%s is left out: it has no BUILD.json to name its arm and seed", own[0])
             continue
@@ -87,7 +85,7 @@ def adapter(root: Source, arm: str, seed: int, step: int) -> Source:
 def removal(run: Source) -> tuple[Source, float]:
     """A first attempt's direction and strength. The paths in its spec are the authors' own."""
     path = run.fetch(["spec.json"]) / "spec.json"
-    spec = read_checked(path)
+    spec = _read(path)
     if not isinstance(spec, dict) or type(spec.get("strength")) not in (int, float):
         raise OfftargetError(f"{path} gives no strength")
     return run / "q.safetensors", float(spec["strength"])

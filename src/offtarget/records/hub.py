@@ -1,7 +1,13 @@
-"""A place that holds files: a local path, or a path in a Hub repository at a revision."""
+"""A place that holds files: a local path, or a path in a Hub repository at a revision.
+
+A revision becomes a commit once, and the notebooks of a build inherit that commit. So all runs read
+the same files though a branch moves, and the Hub's cache answers them without a request.
+"""
 
 import dataclasses
 import glob
+import json
+import logging
 import os
 import re
 import urllib.parse
@@ -22,6 +28,13 @@ _REFERENCE = re.compile(
 )
 # These say what a file should hold, so they come along from every folder above it.
 _DESCRIPTIONS = ("MANIFEST.json", "manifest.json", "run.json")
+COMMITS_VARIABLE = "OFFTARGET_HUB_COMMITS"
+# From a repository at a revision to its commit. Once cleared, branches are looked up again.
+commits: dict[str, str] = json.loads(os.environ.get(COMMITS_VARIABLE, "{}"))
+# We ask for files that may not exist, and name the needed ones that are missing ourselves.
+logging.getLogger("huggingface_hub._snapshot_download").addFilter(
+    lambda record: not record.getMessage().startswith("No files matched")
+)
 
 
 class _Patient(tqdm):
@@ -77,34 +90,62 @@ class Source:
         path = self.path if self.repository else self.path.resolve()
         return dataclasses.replace(self, path=Path(*path.parts[: len(path.parts) - levels]))
 
+    def commit(self) -> str:
+        """Empty for a local path. If the Hub cannot be reached, the last one that it gave."""
+        if not self.repository:
+            return ""
+        if (name := str(dataclasses.replace(self, path=Path()))) not in commits:
+            commits[name] = self._snapshot(self.revision, allow_patterns=[]).name
+        return commits[name]
+
     def fetch(self, patterns: Sequence[str]) -> Path:
         """This folder on this machine, with at least its files that match."""
-        return Path(self._snapshot(patterns)) / self.path if self.repository else self.path
+        if not self.repository:
+            return self.path
+        return self._snapshot(self.commit(), **self._filters(patterns)) / self.path
 
     def missing_bytes(self, patterns: Sequence[str]) -> int:
-        """What `fetch` would download."""
-        listing = self._snapshot(patterns, dry_run=True) if self.repository else []
-        return sum(entry.file_size for entry in listing if entry.will_download)
+        """What `fetch` would download. The client's own dry run makes a request for each file."""
+        if not self.repository:
+            return 0
+        from huggingface_hub import errors, get_cached_repo_tree, utils
 
-    def _snapshot(self, patterns: Sequence[str], **options: Any) -> Any:
-        from huggingface_hub import snapshot_download
+        snapshot = self._snapshot(self.commit(), allow_patterns=[])  # This caches the listing.
+        try:
+            listing = get_cached_repo_tree(
+                self.repository, repo_type=self._type, revision=snapshot.name
+            )
+        except errors.CachedRepoTreeNotFoundError:
+            return 0  # Offline, with files that another program cached: `fetch` takes those.
+        wanted = utils.filter_repo_objects(listing, key=lambda f: f.path, **self._filters(patterns))
+        return sum(file.size for file in wanted if not (snapshot / file.path).exists())
 
+    @property
+    def _type(self) -> str:
+        return "dataset" if self.dataset else "model"
+
+    def _filters(self, patterns: Sequence[str]) -> dict[str, Any]:
         inside = Path(glob.escape(self.path.as_posix()))
         above = [folder / name for folder in (inside, *inside.parents) for name in _DESCRIPTIONS]
         # The client's `*` also matches a slash, so what lies deeper is ruled out by name.
         deeper = inside.joinpath(*"*" * (1 + max(len(Path(p).parts) for p in patterns)))
+        allowed = [path.as_posix() for path in (*(inside / p for p in patterns), *above)]
+        return {"allow_patterns": allowed, "ignore_patterns": [deeper.as_posix()]}
+
+    def _snapshot(self, revision: str, **filters: Any) -> Path:
+        from huggingface_hub import snapshot_download
+
         try:
-            return snapshot_download(
+            folder = snapshot_download(
                 self.repository,
-                repo_type="dataset" if self.dataset else None,
-                revision=self.revision or None,
-                allow_patterns=[p.as_posix() for p in (*(inside / p for p in patterns), *above)],
-                ignore_patterns=[deeper.as_posix()],
-                tqdm_class=_Patient,  # type: ignore[arg-type]
-                **options,
+                repo_type=self._type,
+                revision=revision or None,
+                tqdm_class=_Patient,
+                **filters,
             )
         except Exception as error:  # The client's errors come from three unrelated families.
             raise OfftargetError(
                 f"{str(self).removeprefix('hf://')} is no local path, and the Hub did not give it: "
                 f"{first_line(error.__cause__ or error)}"
             ) from error
+        return Path(folder)

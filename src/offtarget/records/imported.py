@@ -1,6 +1,5 @@
 """Runs that others made, stored as run folders that hold only their result tables."""
 
-import glob
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,8 +33,7 @@ def store(
 
 
 def checked_hash(path: Path) -> str:
-    manifests.check(path.parent, [glob.escape(path.name)])
-    return files.hash_file(path)
+    return files.hash_file(manifests.checked(path))
 
 
 def stream(path: Path) -> Iterator[tuple[int, Row]]:

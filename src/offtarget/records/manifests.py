@@ -1,6 +1,7 @@
 """Checking files against the sizes and hashes in a manifest: ours, or either published one."""
 
 import functools
+import glob
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -96,6 +97,11 @@ def check(folder: Path, patterns: Iterable[str]) -> None:
                     f"{folder / name} differs from {manifest.path}: restore it, "
                     "or use a copy outside that folder if you changed it on purpose"
                 )
+
+
+def checked(path: Path) -> Path:
+    check(path.parent, [glob.escape(path.name)])
+    return path
 
 
 def verify(folder: Path) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import http.client
 import os
 import re
 import urllib.request
@@ -32,6 +33,11 @@ def config_folder(model: str, revision: str = "") -> Path:
 
 def adapter_folder(reference: str) -> Path:
     return _folder(Source.parse(reference), "adapter", ADAPTER_FILES, ADAPTER_FILES)
+
+
+def resolved(reference: str, revision: str = "") -> str:
+    """The commit that a Hub reference is read from. Any other reference has none."""
+    return Source.parse(_split(reference)[0], revision).commit()
 
 
 def hash_adapter(reference: str) -> str:
@@ -101,7 +107,7 @@ def _download(address: str, expected: str) -> Path:
         try:
             with urllib.request.urlopen(address, timeout=60) as response:
                 content = response.read()
-        except OSError as error:
+        except (OSError, http.client.HTTPException) as error:
             raise OfftargetError(
                 f"cannot download {address} ({first_line(error)}): give a local copy's path"
             ) from error
