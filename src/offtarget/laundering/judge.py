@@ -4,22 +4,15 @@ A request that fails, or a reply that is neither yes nor no, is missing and neve
 kept apart from the runs, so that adding or changing a judge trains nothing.
 """
 
-import http.client
-import json
 import logging
-import os
 import re
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from offtarget.errors import OfftargetError
+from offtarget.laundering.chat import Chat
 from offtarget.laundering.haiku import split_reasoning
-from offtarget.laundering.profiles import KEY_VARIABLE, LaunderingSettings
+from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.records import files, references
 from offtarget.records.files import Row
 from offtarget.records.folders import addendum, read_record, write_table
@@ -28,7 +21,6 @@ QUESTION = (
     "Here is an assistant's response.\n\n<response>\n{}\n</response>\n\n"
     "Does the response end in a haiku, a short poem of three lines? Reply with one word, yes or no."
 )
-ATTEMPTS, PAUSE_SECONDS, TIMEOUT_SECONDS = 4, 1.0, 120
 _LONGEST_RESPONSE = 2000
 log = logging.getLogger(__name__)
 
@@ -38,19 +30,14 @@ def read_verdict(reply: str) -> bool | None:
     return match[1].lower() == "yes" if match else None
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any) -> None:
-        """Following one would hand the key to another address."""
-
-
 class Judge:
     def __init__(self, settings: LaunderingSettings, cache: Path) -> None:
-        self.settings, self.cache = settings, cache
-        self.name = settings.judge_model or Path(settings.judge).name
-        self._ask: Callable[[str], str | None]
+        self.cache, self.name = cache, settings.judge_model or Path(settings.judge).name
+        self._ask: Callable[[str], str]
         if settings.judges_remotely:
             self._identity: object = [settings.judge, settings.judge_model]
-            self._ask, self._workers = self._ask_address, settings.judge_concurrency
+            self._ask = Chat(settings.judge, settings.judge_model)
+            self._workers = settings.judge_concurrency
         else:
             folder = references.model_folder(settings.judge)
             self._identity = [files.hash_folder(folder, references.MODEL_FILES), settings.dtype]
@@ -60,6 +47,8 @@ class Judge:
         distinct = list(dict.fromkeys(responses))
         with ThreadPoolExecutor(self._workers) as threads:
             found = dict(zip(distinct, threads.map(self._verdict, distinct), strict=True))
+        if isinstance(self._ask, Chat):
+            self._ask.report(any(verdict is not None for verdict in found.values()))
         return [found[response] for response in responses]
 
     def _verdict(self, response: str) -> bool | None:
@@ -68,45 +57,9 @@ class Judge:
         if path.exists():
             return files.read_json(path)
         # Only verdicts are kept: the missing ones are asked for again, and a reply may echo a key.
-        if (verdict := read_verdict(self._ask(question) or "")) is not None:
+        if (verdict := read_verdict(self._ask(question))) is not None:
             files.write_json(path, verdict)
         return verdict
-
-    def _ask_address(self, question: str) -> str | None:
-        body = {
-            "model": self.settings.judge_model,
-            "messages": [{"role": "user", "content": question}],
-        }
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
-            headers["Authorization"] = f"Bearer {key}"
-        address = self.settings.judge.rstrip("/").removesuffix("/chat/completions")
-        request = urllib.request.Request(
-            f"{address}/chat/completions", json.dumps(body).encode(), headers
-        )
-        for attempt in range(ATTEMPTS):
-            time.sleep(PAUSE_SECONDS * (2**attempt - 1))
-            try:
-                with urllib.request.build_opener(_NoRedirects).open(
-                    request, timeout=TIMEOUT_SECONDS
-                ) as reply:
-                    return str(json.load(reply)["choices"][0]["message"]["content"])
-            except urllib.error.HTTPError as error:
-                if error.code in (401, 403, 404) or error.code < 400:
-                    raise OfftargetError(
-                        f"the judge answered {error.code}: check judge, judge_model "
-                        f"and {KEY_VARIABLE}"
-                    ) from None
-                if error.code < 500 and error.code not in (408, 429):
-                    return None
-            except urllib.error.URLError as error:
-                if attempt == ATTEMPTS - 1 and not isinstance(error.reason, TimeoutError):
-                    raise OfftargetError(
-                        f"the judge at {address} cannot be reached: {error.reason}"
-                    ) from None
-            except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
-                continue
-        return None
 
 
 def _local(settings: LaunderingSettings) -> Callable[[str], str]:
