@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import subprocess
 import sys
@@ -14,11 +15,14 @@ from typing import Any, Protocol
 
 from offtarget import __version__, resources
 from offtarget.errors import OfftargetError, first_line
+from offtarget.records import hub
+
+WAIT_VARIABLE, WAIT_MINUTES = "OFFTARGET_WORKER_WAIT_MINUTES", 30
 
 
 @dataclass(frozen=True)
 class Request:
-    """A notebook of the installed library, to execute into `output` from the folder `cwd`."""
+    """A notebook of the library, or any by its absolute path, to execute from the folder `cwd`."""
 
     notebook: str
     output: Path
@@ -40,6 +44,10 @@ class Runner(Protocol):
     def start(self, request: Request, slot: int) -> Running: ...
 
 
+def _inherited() -> dict[str, str]:
+    return {hub.COMMITS_VARIABLE: json.dumps(hub.commits)}
+
+
 class Process:
     """The requests go one after another through one kernel, in the first one's folder."""
 
@@ -56,7 +64,7 @@ class Process:
             stdout=self._log,
             stderr=self._log,
             cwd=requests[0].cwd,
-            env={**os.environ, **environment},
+            env={**os.environ, **_inherited(), **environment},
             start_new_session=True,
         )
 
@@ -97,25 +105,45 @@ class Cluster:
         except ImportError:
             raise OfftargetError("--scheduler needs Dask: install the cluster extra") from None
         try:
+            self._minutes = float(os.environ.get(WAIT_VARIABLE) or WAIT_MINUTES)
+        except ValueError:
+            raise OfftargetError(f"{WAIT_VARIABLE} must be a number of minutes") from None
+        try:
             self.slots, self.client = slots, Client(address, timeout=10, set_as_default=False)
         except (OSError, ValueError) as error:
             raise OfftargetError(f"no Dask scheduler at {address}: {first_line(error)}") from error
-        if not self.client.nthreads():
-            print("the scheduler has no worker yet: waiting for one", file=sys.stderr)
+        self._asked, self._empty_since = -math.inf, math.inf
 
     def start(self, request: Request, slot: int) -> Running:
-        return _Submitted(self.client.submit(_on_a_worker, request, __version__, pure=False))
+        future = self.client.submit(_on_a_worker, request, _inherited(), __version__, pure=False)
+        return _Submitted(future, self)
+
+    def deserted(self) -> str | None:
+        """The fault, once the scheduler has had no worker for longer than we wait."""
+        if (now := time.monotonic()) > self._asked + 1:
+            self._asked = now
+            if self.client.nthreads():
+                self._empty_since = math.inf
+            elif self._empty_since == math.inf:
+                self._empty_since = now
+                note = f"the scheduler has no worker: waiting up to {self._minutes:g} minutes"
+                print(note, file=sys.stderr)
+        if now - self._empty_since < 60 * self._minutes:
+            return None
+        return (
+            f"the scheduler has had no worker for {self._minutes:g} minutes: start one, "
+            f"or raise {WAIT_VARIABLE}, and the same command continues"
+        )
 
 
 @dataclass(frozen=True)
 class _Submitted:
     future: Any
+    cluster: Cluster
 
     def poll(self) -> str | None:
-        if not self.future.done():
-            return None
         try:
-            return self.future.result()
+            return self.future.result() if self.future.done() else self.cluster.deserted()
         except Exception as error:  # Whatever the worker or the cluster raised.
             return f"on the cluster: {type(error).__name__}: {first_line(error)}"
 
@@ -123,19 +151,21 @@ class _Submitted:
         self.future.release()
 
 
-def _on_a_worker(request: Request, version: str) -> str:
-    from distributed import get_worker
+def _on_a_worker(request: Request, environment: Mapping[str, str], version: str) -> str:
+    from distributed import Reschedule, Status, get_worker
 
     worker = get_worker()
     if version != __version__:
         return f"{worker.address} has offtarget {__version__}, not {version}: install the same"
     if not (request.cwd / request.output).parent.is_dir():
         return f"{worker.address} cannot see {request.cwd / request.output}: use a shared folder"
-    task, process = worker.state.tasks[worker.get_current_task()], Process([request], {})
+    task, process = worker.state.tasks[worker.get_current_task()], Process([request], environment)
     try:
-        # Dask cannot stop a running task. It only marks one whose client has let go of it.
-        while (fault := process.poll()) is None and task.state != "cancelled":
+        while (fault := process.poll()) is None:
+            # Dask cannot stop a running task, when its client lets go or its worker's life ends.
+            if task.state == "cancelled" or worker.status in (Status.closing, Status.closed):
+                raise Reschedule
             time.sleep(0.2)
     finally:
         process.stop()
-    return "the notebook was stopped" if fault is None else fault
+    return fault

@@ -1,0 +1,82 @@
+import sys
+import time
+
+import nbformat
+import pytest
+
+from offtarget.pipeline import runners
+from offtarget.pipeline.runners import Cluster, Local, Request
+from offtarget.records import files, hub
+
+# Given a host, Dask looks up no other address.
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+def request(folder, source):
+    """A user's own notebook, which names a kernel that is not ours."""
+    kernel = {"name": "theirs", "language": "python", "display_name": ""}
+    cells = [nbformat.v4.new_code_cell(source)]
+    path = folder / "own.ipynb"
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
+    return Request(str(path), folder / "executed.ipynb", {}, folder)
+
+
+def fault_of(running):
+    try:
+        for _ in range(2400):
+            if (fault := running.poll()) is not None:
+                return fault
+            time.sleep(0.05)
+        raise TimeoutError
+    finally:
+        running.stop()
+
+
+def test_a_notebook_runs_in_our_interpreter_on_the_builds_commits(tmp_path, monkeypatch):
+    for name in ("python3", "theirs"):
+        other = {"argv": ["false"], "display_name": "", "language": "python"}
+        files.write_json(tmp_path / "kernels" / name / "kernel.json", other)
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setitem(hub.commits, "hf://own/name", "c" * 40)
+    source = (
+        "import sys\nfrom offtarget.records.references import resolved\n"
+        "raise ValueError(sys.executable + resolved('hf://own/name/folder'))"
+    )
+    fault = fault_of(Local(1).start(request(tmp_path, source), 0))
+    assert fault == f"ValueError: {sys.executable}{'c' * 40}"
+
+
+@pytest.fixture
+def dask():
+    return pytest.importorskip("distributed")
+
+
+def test_a_cluster_with_no_worker_says_so_and_gives_up(dask, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv(runners.WAIT_VARIABLE, "0.001")
+    with dask.LocalCluster(n_workers=0, **LOOPBACK) as empty:
+        cluster = Cluster(empty.scheduler_address, 1)
+        with cluster.client:
+            fault = fault_of(cluster.start(request(tmp_path, ""), 0))
+    assert "has had no worker for 0.001 minutes" in fault
+    assert "the scheduler has no worker: waiting" in capsys.readouterr().err
+
+
+def test_a_notebook_moves_on_when_its_worker_retires(dask, tmp_path):
+    # The lock stands for a run folder's: the second try can begin only once the first has ended.
+    source = (
+        "import filelock, pathlib, time\nbegun = pathlib.Path('begun')\n"
+        "with filelock.FileLock('lock', timeout=30):\n"
+        "    if not begun.exists(): begun.touch(); time.sleep(600)"
+    )
+    sizes = {"n_workers": 2, "threads_per_worker": 1, "processes": False, "protocol": "tcp"}
+    with dask.LocalCluster(**sizes, **LOOPBACK, worker_dashboard_address="127.0.0.1:0") as two:
+        cluster = Cluster(two.scheduler_address, 1)
+        with cluster.client:
+            running = cluster.start(request(tmp_path, source), 0)
+            while not (tmp_path / "begun").exists():
+                assert running.poll() is None
+                time.sleep(0.05)
+            [busy] = [worker for worker in two.workers.values() if worker.state.executing]
+            two.loop.add_callback(busy.close_gracefully)  # As --lifetime does.
+            assert fault_of(running) == ""
