@@ -59,6 +59,7 @@ WORKING = {
     | {"ssm_state_size": 4, "n_groups": 1, "chunk_size": 4},
 }
 REFUSED = {
+    "recurrent_gemma": GATED | {"num_hidden_layers": 3},
     "gemma3n_text": WINDOW
     | {"vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 8, "laurel_rank": 4}
     | {"num_kv_shared_layers": 0, "layer_types": ["sliding_attention", "full_attention"]},
@@ -129,10 +130,18 @@ def test_sampler_trainer_and_stock_agree(family, tmp_path):
     assert all(p.equal(trained[name]) for name, p in adapters.trainable(again.model).items())
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "mamba"])
+def test_bf16_trains_with_gradient_checkpointing(family, tmp_path):
+    policy = Policy(tiny(family).bfloat16(), tokenizer(), gradient_checkpointing=True)
+    policy.add_adapter(SHORT, 0)
+    [row] = train_grpo(policy, make_prompts(2, 5), even_tokens, SHORT, seed=1, folder=tmp_path)
+    assert row["grad_norm"] > 0
+
+
 @pytest.mark.parametrize("family", REFUSED)
 def test_another_kind_of_model_gets_one_line(family):
     model = tiny(family)
-    with pytest.raises(OfftargetError, match=r"not supported .*one residual stream"):
+    with pytest.raises(OfftargetError, match=r"not supported .*(one residual stream|its cache)"):
         Policy(model, tokenizer())
 
 

@@ -94,9 +94,12 @@ def write(path: Path, directions: Mapping[int, Direction]) -> None:
 
 def strength_of(path: Path) -> float:
     """The strength of the run, ours or published, whose direction this file is. Otherwise 1."""
-    if path.name == "q.safetensors" and path.with_name("spec.json").exists():
-        return backups.removal(Source(path.parent))[1]
-    if path.name != "direction.safetensors":
-        return 1.0
-    run = origins.find(str(path.absolute().with_name("adapter")))
+    try:
+        if path.name == "q.safetensors" and path.with_name("spec.json").exists():
+            return backups.removal(Source(path.parent))[1]
+        if path.name != "direction.safetensors":
+            return 1.0
+        run = origins.find(str(path.absolute().with_name("adapter")))
+    except OfftargetError as error:
+        raise OfftargetError(f"{error}, so give {path.name}'s strength yourself") from error
     return 0.0 if run.arm in _ARMS_WITHOUT_REMOVAL else run.strength

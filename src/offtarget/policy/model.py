@@ -61,7 +61,7 @@ class Policy:
         self._barred_ids: dict[tuple[int, ...], Tensor] = {}
         self._check_fast_path()
         try:
-            self._learn_layouts()
+            self._examine()
         # Whatever an unknown architecture raises, it means the same.
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -234,7 +234,7 @@ class Policy:
     def head(self, hidden: Tensor) -> Tensor:
         """Logits, with the scaling that a model's configuration asks for."""
         with fast.mixed_precision(self.model) if self.fast else contextlib.nullcontext():
-            logits = self.model.get_output_embeddings()(hidden)
+            logits = self.model.get_output_embeddings()(hidden.to(self.model.dtype))
         if scale := getattr(self.config, "logit_scale", None):
             logits = logits * scale
         if multiplier := getattr(self.config, "lm_head_multiplier", None):
@@ -266,27 +266,22 @@ class Policy:
             self.fast = False
 
     @torch.no_grad()
-    def _learn_layouts(self) -> None:
-        """Check our passes against the model's own, and find which layouts leave them the same."""
+    def _examine(self) -> None:
+        """Check our passes against the model's own, and find whether prompts can be shared."""
         ids = self.tensor([[1, 2, 3]])
         ours = self.head(self.decoder(input_ids=ids, use_cache=False).last_hidden_state)
         theirs = self.model(input_ids=ids, use_cache=False).logits
         if not torch.allclose(ours.float(), theirs.float(), rtol=2e-2, atol=1e-4):
             raise OfftargetError("it changes its logits in a way of its own")
-        # Whether prompts of different lengths can be read as one batch.
-        self.pads_prompts = self.config.model_type in FAMILIES or self._decodes_alike(2, 7)
-        if not (self.pads_prompts or self._decodes_alike(7)):
-            raise OfftargetError("its cache changes what it computes")
+        if self.config.model_type not in FAMILIES and not self._decodes_alike():
+            raise OfftargetError("its cache or padding changes what it computes")
         # Recurrent state is updated in place, so no gradient can flow back through its cache.
         kinds = {type(layer) for layer in self.new_cache().layers}
-        self.shares_prompts = self.pads_prompts and kinds <= {
-            DynamicLayer,
-            DynamicSlidingWindowLayer,
-        }
+        self.shares_prompts = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
-    def _decodes_alike(self, *lengths: int) -> bool:
-        """Whether prompts of these lengths, decoded as the sampler does, equal the plain layout."""
-        prompts = [Prompt("probe", tuple(range(10, 10 + length))) for length in lengths]
+    def _decodes_alike(self) -> bool:
+        """Whether a padded batch, decoded as the sampler does, equals the plain layout."""
+        prompts = [Prompt("probe", tuple(range(10, 10 + length))) for length in (2, 7)]
         answer, steps = Answer.written([30, 31, 32]), []
         removal = Removal.unit(0, self.config.hidden_size)
         whole = self._hidden_rows([Group(p, (answer,) * 2) for p in prompts], removal, False)

@@ -37,10 +37,8 @@ class TorchSampler:
             return cpu_decoding.decode(policy, settings, drafts, edit)
         if policy.fast:
             return fast_decoding.decode(policy, settings, drafts, edit)
-        for _, alike in groupby(drafts, lambda d: policy.pads_prompts or len(d.prompt.tokens)):
-            own = list(alike)
-            for start in range(0, len(own), size):
-                self._decode(own[start : start + size], edit)
+        for start in range(0, len(drafts), size):
+            self._decode(drafts[start : start + size], edit)
 
     @torch.no_grad()
     def _decode(self, live: Sequence[Draft], edit: Edits) -> None:
