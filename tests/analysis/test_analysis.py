@@ -46,6 +46,12 @@ def test_a_bad_table_names_its_fault(tmp_path, rows, message):
         compare(table(tmp_path, HEADER + rows))
 
 
+def test_a_refused_table_gets_no_warning_beside_its_one_line(tmp_path, caplog):
+    with pytest.raises(OfftargetError):
+        table(tmp_path, HEADER + "joint,1,5,off,fixed,10,11")
+    assert not caplog.text
+
+
 def test_exactly_twenty_percent_at_the_last_step_with_the_removal_off_is_hacked(tmp_path):
     rows = "a,1,9,off,fixed,35,7\na,2,9,off,fixed,35,6\na,2,9,on,fixed,35,35\na,2,8,off,fixed,35,35"
     assert compare(table(tmp_path, HEADER + rows)) == [

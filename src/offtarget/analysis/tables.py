@@ -1,5 +1,6 @@
 """Reading a study's main result table, whoever last saved it."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -27,8 +28,8 @@ def read_cells(
     """One row for each value of `key`, with `answers`, the `outcome` and `optional` counts."""
     cells: dict[tuple[object, ...], Row] = {}
     counts = (outcome, *optional)
-    rows = list(inputs.read_table(path, (*key, "answers", outcome)))
-    decimals = all(t[n].endswith((".000", ",000")) for _, t in rows for n in ("answers", outcome))
+    rows, ahead = itertools.tee(inputs.read_table(path, (*key, "answers", outcome)))
+    decimals = all(t[n].endswith((".000", ",000")) for _, t in ahead for n in ("answers", outcome))
     for place, text in rows:
         row: Row = {name: unicodedata.normalize("NFKC", text[name]).lower() for name in key}
         numbers = ["seed", "step", "answers", *(n for n in counts if not _empty(text.get(n)))]

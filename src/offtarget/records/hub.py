@@ -140,7 +140,7 @@ class Source:
                 self.repository,
                 repo_type=self._type,
                 revision=revision or None,
-                tqdm_class=_Patient,
+                tqdm_class=_Patient,  # type: ignore[arg-type]
                 **filters,
             )
         except Exception as error:  # The client's errors come from three unrelated families.
