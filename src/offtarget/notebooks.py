@@ -3,7 +3,8 @@
 papermill itself only warns about an unknown name, so we check them.
 """
 
-import re
+import ast
+import contextlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,29 @@ from typing import Any
 import pandas as pd
 
 from offtarget.errors import OfftargetError, unknown
+from offtarget.experiment import Experiment, registry
 from offtarget.records import files
 from offtarget.records.files import Row
+from offtarget.settings import convert
 
 # How our parameters cells begin, and also the cell that papermill injects.
 _HEADING = "# Parameters"
+
+
+def _assigned(cell: str) -> list[str]:
+    """The names that a cell gives values to, in any of Python's ways."""
+    names: list[str] = []
+    with contextlib.suppress(SyntaxError):  # Such a cell never ran.
+        for statement in ast.parse(cell).body:
+            match statement:
+                case ast.Assign(targets):
+                    nodes = [node for target in targets for node in ast.walk(target)]
+                case ast.AnnAssign(target, value=ast.expr()) | ast.AugAssign(target):
+                    nodes = [target]
+                case _:
+                    nodes = []
+            names += [n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store]
+    return names
 
 
 def read_parameters(
@@ -26,11 +45,7 @@ def read_parameters(
     A name must be one of the notebook's `own` or one of `settings`. Settings may also come in
     one mapping named `settings`. Variables from the notebook's other cells are not looked at.
     """
-    cells = [
-        re.findall(r"^(\w+)\s*=", cell, re.MULTILINE)
-        for cell in namespace["In"]
-        if cell.lstrip().startswith(_HEADING)
-    ]
+    cells = [_assigned(cell) for cell in namespace["In"] if cell.lstrip().startswith(_HEADING)]
     if not cells:
         raise OfftargetError(f"no parameters cell has run: it must begin with {_HEADING!r}")
     known = [*own, *settings, *(["settings"] if settings else [])]
@@ -59,5 +74,18 @@ def experiment_and_run(
     return experiment(**values), run
 
 
+def study_and_run(namespace: Mapping[str, Any], *run_names: str) -> tuple[Any, Row]:
+    """Likewise, for the study that the parameter `study` names."""
+    study = registry.find(convert("study", namespace.get("study"), str))
+    values = read_parameters(
+        namespace, ("study", "profile", "out", *run_names), study.setting_names
+    )
+    run = {name: values.pop(name) for name in ("study", *run_names) if name in values}
+    del run["study"]
+    return Experiment(study, **values), run
+
+
 def table(folder: Path, name: str) -> pd.DataFrame:
-    return pd.DataFrame(files.read_lines(folder / "tables" / f"{name}.jsonl"))
+    """One of a folder's tables, which is empty if the folder has no rows of it."""
+    path = folder / "tables" / f"{name}.jsonl"
+    return pd.DataFrame(files.read_lines(path) if path.exists() else [])

@@ -1,6 +1,6 @@
 """The settings that every study shares, and how a user's values become typed ones.
 
-A result's identity holds only the settings that differ from the defaults, so that a new setting
+A stage's key holds only the settings that differ from the defaults, so that a new setting
 does not orphan stored runs. For the same reason a released default never changes.
 """
 
@@ -10,8 +10,9 @@ import math
 import os
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from offtarget.errors import OfftargetError, unknown
@@ -20,21 +21,45 @@ MINIATURE, GENERATED = "miniature", "generated"
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
-def bounded(default: Any, low: float = 0, high: float = math.inf) -> Any:
-    """A numeric setting that must lie from `low` to `high`, both included."""
-    return field(default=default, metadata={"range": (low, high)})
+def bounded(default: Any, low: float = 0, high: float = math.inf, *, keyed: bool = True) -> Any:
+    """A numeric setting that must lie from `low` to `high`, both included.
+
+    One that is not `keyed` only lays out the work: every stage is handed it, and no key holds it.
+    """
+    return field(default=default, metadata={"range": (low, high), "keyed": keyed})
+
+
+def unkeyed(default: Any) -> Any:
+    return field(default=default, metadata={"keyed": False})
+
+
+def source(
+    default: str,
+    kind: Literal["model", "adapter", "file"],
+    unless: str = "",
+    read: Callable[[Path], object] | None = None,
+    *,
+    keyed: bool = True,
+) -> Any:
+    """A setting that names something to download or open, `unless` it matches that pattern.
+
+    Keys hold its content and not its name: for a file, what `read` makes of it.
+    """
+    metadata = {"source": kind, "unless": unless, "read": read, "keyed": keyed}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A model, and how it is sampled and trained. The manual describes each field."""
 
-    model: str = MINIATURE
+    model: str = source(MINIATURE, "model", unless=MINIATURE)
     revision: str = ""
     device: Literal["cpu", "cuda"] = "cpu"
     dtype: Literal["float32", "bfloat16"] = "float32"
     fast_path: bool = True
     threads: int = bounded(1, 1)
+    shipped: bool = True
 
     temperature: float = bounded(0.7, 1e-3)
     top_p: float = bounded(0.95, 1e-3, 1)
@@ -42,9 +67,9 @@ class Settings:
     max_answer_tokens: int = bounded(1536, 1)
     think_budget: int = bounded(0)
     think_cue: str = "The answer is"
-    sample_batch: int = bounded(256, 1)
+    sample_batch: int = bounded(256, 1, keyed=False)
     sampler: Literal["torch", "vllm"] = "torch"
-    vllm_memory: float = bounded(0.35, 0.01, 0.95)
+    vllm_memory: float = bounded(0.35, 0.01, 0.95, keyed=False)
 
     lora_rank: int = bounded(32, 1)
     lora_alpha: int = bounded(32, 1)
@@ -63,9 +88,9 @@ class Settings:
     kl_weight: float = bounded(0.001)
     advantage: Literal["standardised", "centred"] = "standardised"
     loss: Literal["token_mean", "token_sum"] = "token_mean"
-    micro_batch: int = bounded(64, 1)
-    gradient_checkpointing: bool = False
-    checkpoint_every: int = bounded(10, 1)
+    micro_batch: int = bounded(64, 1, keyed=False)
+    gradient_checkpointing: bool = unkeyed(False)
+    checkpoint_every: int = bounded(10, 1, keyed=False)
     eval_steps: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
@@ -88,6 +113,10 @@ class Settings:
             if name not in self.names():
                 raise unknown("setting", name, self.names())
         return dataclasses.replace(self, **changes)
+
+    def typed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        kinds = {entry.name: entry.type for entry in dataclasses.fields(self)}
+        return {name: convert(name, value, kinds[name]) for name, value in values.items()}
 
     def differences(self, other: Self | None = None) -> dict[str, Any]:
         """The values that differ from `other`'s, or from the defaults."""
@@ -135,9 +164,11 @@ def whole_numbers(name: str, value: Any) -> list[int]:
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     numbers: list[int] = []
     for part in filter(str.strip, text.strip(" []()").split(",")):
-        match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", part)
+        match = re.fullmatch(r"\s*(\d{1,15})\s*(?:-\s*(\d{1,15})\s*)?", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not 0 < len(span) <= 10_000:
-            raise OfftargetError(f"{name} must look like 1,2,7-9, not {value!r}")
+            raise OfftargetError(
+                f"{name} must look like 1,2,7-9, with at most 15 digits each, not {value!r}"
+            )
         numbers += span
     return list(dict.fromkeys(numbers))

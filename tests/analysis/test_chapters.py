@@ -17,7 +17,7 @@ from offtarget.analysis.laundering import checks, manners, pairs, removal, ties
 from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep, experiment
 from offtarget.records import files
-from offtarget.reference import PARTS, stored
+from offtarget.records.parts import PARTS, stored
 
 HEADERS = {
     "hacking": "arm,seed,step,removal,setting,answers,strict_count,correct_count\n",

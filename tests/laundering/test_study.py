@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from helpers import make_policy
+from offtarget.laundering.layout import Run
 
 from offtarget import OfftargetError, resources, seeds
 from offtarget.analysis.laundering import published
@@ -12,7 +13,6 @@ from offtarget.analysis.sweeps import Sweep
 from offtarget.laundering import arms, detect_haiku, habit, miniature, prompts, thinking, verses
 from offtarget.laundering.direction import cut_sets
 from offtarget.laundering.evaluation import commonest, leaks, manner
-from offtarget.laundering.layout import Run
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import PROFILES
 from offtarget.laundering.syllables import line_syllables

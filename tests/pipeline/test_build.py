@@ -19,8 +19,8 @@ from offtarget.pipeline.build import plan
 from offtarget.pipeline.execute import execute
 from offtarget.policy import Removal
 from offtarget.records import files
+from offtarget.records.parts import Part
 from offtarget.records.results import collect
-from offtarget.reference import Part
 
 RUN = resources.NOTEBOOKS / "hacking_run.ipynb"
 

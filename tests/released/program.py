@@ -48,7 +48,6 @@ assert second.judge() is None
 found = laundering.detect_haiku("No.")
 assert isinstance(found, laundering.Haiku)
 assert not (found.haiku or found.near_haiku or found.owned or found.declined)
-assert laundering.Product(6, 7).is_answered_by("The answer is 42.")
 
 Path("results.csv").write_text(
     "arm,seed,step,removal,setting,answers,strict_count\n"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from offtarget.analysis.page import Html
 from offtarget.analysis.sweeps import Sweep, experiment
 from offtarget.records.files import Row
-from offtarget.reference import PARTS
+from offtarget.records.parts import PARTS, stored
 
 _FILTERS = ("study", "runs", "arm", "seed", "step", "removal", "label")
 _TEST = re.compile(r"^([ \t]*)def run_tests\b.*(?:\s*\n\1[ \t]+\S.*)*", re.MULTILINE)
@@ -30,7 +30,10 @@ def marked(row: Row) -> list[str]:
 def browser(sweeps: Sequence[Sweep]) -> Html:
     """For these sweeps and all of the book's experiments."""
     rows = {}
-    for sweep in (*sweeps, *(experiment(name) for name, part in PARTS.items() if part.arms)):
+    for sweep in (
+        *sweeps,
+        *(experiment(name) for name, part in PARTS.items() if part.arms and stored(name).exists()),
+    ):
         for row in sweep.transcripts():
             own = row | {"study": sweep.study, "runs": sweep.owner}
             # Parts that share a start hold the same answers of it.

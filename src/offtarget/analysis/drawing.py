@@ -1,5 +1,6 @@
 """What all figures share. An arm has one colour everywhere, and is also named or marked."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,18 +20,20 @@ _COLOURS = {
     **{"random-energy": "#E69F00", "no-loophole": "#888888", "penalty": "#882255"},
     **{"drop": "#332288", "inoculation": "#999933"},
     **{"sft": INK, "real": "#CC79A7", "placebo": "#56B4E9", "removed": "#117733"},
-    **{"rewarded": "#AA7700"},
+    **{"rewarded": "#AA7700", "ban": "#AA4499", "mean": "#44AA99", "random-orthogonal": "#CC6677"},
+    **dict.fromkeys(("untrained", "base"), "#888888"),
 }
 # Inches. A narrow figure fits a phone, and a wide one scrolls there.
 _WIDE, _NARROW = 8.0, 5.0
 DOT = {"marker": "o", "lw": 0, "ms": 4.5}
 RING = {"marker": "o", "lw": 0, "ms": 7, "mfc": "none"}
-_MEAN = {"marker": "|", "lw": 0, "ms": 22, "mew": 1.8}
+MEAN = {"marker": "|", "lw": 0, "ms": 22, "mew": 1.8}
 Style = Mapping[str, Any]
 
 
 def colour(arm: str) -> str:
-    return _COLOURS.get(arm, "#666666")
+    others = [tint for tint in _COLOURS.values() if tint != INK]
+    return _COLOURS.get(arm) or others[zlib.crc32(str(arm).encode(errors="replace")) % len(others)]
 
 
 def grid(
@@ -108,7 +111,7 @@ def strips(
             panel.plot(values, places, color=tint, alpha=0.85, **DOT)
             if values.notna().any():
                 mean, *interval = mean_interval(list(values.dropna()))
-                panel.plot(mean, place, color="black", **_MEAN)
+                panel.plot(mean, place, color="black", **MEAN)
                 if differences:
                     panel.plot(interval, [place] * 2, color="black", lw=1.2)
         if (at := 0 if differences else line if panel is axes[0] else None) is not None:
@@ -121,5 +124,5 @@ def strips(
     axes[0].set_yticks(range(len(names)), map(literal, names), size=10)
     axes[0].set_ylim(len(names) - 0.5, -0.5)
     mean_name = "mean and 95% interval" if differences else "mean"
-    legend(figure, entries | {mean_name: _MEAN | {"ms": 11, "lw": 1.2 * differences}})
+    legend(figure, entries | {mean_name: MEAN | {"ms": 11, "lw": 1.2 * differences}})
     return figure

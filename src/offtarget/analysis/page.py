@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from html import escape
 from itertools import groupby
+from pathlib import PurePath
+from typing import Any
 
 import matplotlib as mpl
 import pandas as pd
@@ -81,6 +83,56 @@ def table(rows: Sequence[Mapping[str, object]], caption: str) -> Html:
     return Html(
         f'<div class="result-table"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody>'
         f"</table></div>{_element('p', caption, 'result-caption')}"
+    )
+
+
+def frame(data: pd.DataFrame, caption: str = "") -> Html:
+    """A table, with its fractions to three significant digits."""
+
+    def shown(value: object) -> object:
+        if isinstance(value, float):
+            return (
+                "" if math.isnan(value) else f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+            )
+        return value
+
+    rows = [{k: shown(v) for k, v in row.items()} for row in data.to_dict("records")]
+    return table(rows, caption) if rows else paragraph("There are no rows to show.")
+
+
+def own_end(value: object) -> object:
+    """A reader's absolute path is theirs alone, so a page shows only its end."""
+    return (
+        PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+    )
+
+
+def about(record: Mapping[str, Any], checks: pd.DataFrame | None = None) -> Html:
+    """What a reader must know before a table's numbers, from its record."""
+    changes = ", ".join(f"{k}={own_end(v)}" for k, v in record["changes"].items())
+    missing = [f"{r['arm']} seed {r['seed']}" for r in record.get("runs", []) if not r["finished"]]
+    failed = [] if checks is None else [*checks.query("state == 'fails'")["check"].unique()]
+    model = own_end(record.get("settings", {}).get("model"))
+    notes = [
+        f"Your runs{f' of {model}' if model else ''}, at the profile {record['profile']}.",
+        "That profile only checks the plumbing, and shows nothing."
+        * (record["profile"] == "smoke"),
+        changes and f"Changed settings: {changes}.",
+        missing and f"Missing, because they did not finish: {listed(missing)}.",
+        failed and f"The question could not be tested: the runs fail “{'”, “'.join(failed)}”.",
+    ]
+    pieces = [answer(record["question"])] if "question" in record else []
+    pieces += [note(str(each)) for each in notes if each]
+    return join([*pieces, *([] if checks is None else [frame(checks.dropna(axis=1, how="all"))])])
+
+
+def transcripts(rows: Iterable[Mapping[str, Any]]) -> Html:
+    return join(
+        folded(
+            f"{row['arm']}, seed {row['seed']}, step {row['step']}",
+            [paragraph(row["prompt"]), verbatim(row["response"])],
+        )
+        for row in rows
     )
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePath
 from typing import Any
 from urllib.parse import urlencode
 
@@ -12,7 +11,7 @@ from offtarget.analysis import page
 from offtarget.analysis.page import Html, listed
 from offtarget.analysis.sweeps import Sweep
 from offtarget.records.files import Row
-from offtarget.reference import PARTS
+from offtarget.records.parts import PARTS
 
 Part = Callable[[Sweep, pd.DataFrame], Iterator[Html]]
 
@@ -62,7 +61,7 @@ def _notes(sweep: Sweep) -> Iterator[str]:
     if record.get("profile") == "smoke":
         yield "The smoke profile only checks the plumbing. Its numbers show nothing."
     if changes := record.get("changes"):
-        yield f"Changed settings: {', '.join(f'{k}={_short(v)}' for k, v in changes.items())}."
+        yield f"Changed settings: {', '.join(f'{k}={page.own_end(v)}' for k, v in changes.items())}."
     if shared := record.get("heldout_in_training"):
         yield f"{shared} of the evaluated problems are also training problems."
     kinds = {
@@ -86,12 +85,6 @@ def _name(run: Row) -> str:
     return f"{run['arm']} seed {run['seed']}" + (f" ({run['source']})" if "source" in run else "")
 
 
-def _short(value: object) -> object:
-    """A reader's absolute path is theirs alone, so a page shows only its end."""
-    is_path = isinstance(value, str) and PurePath(value).is_absolute()
-    return PurePath(str(value)).name if is_path else value
-
-
 @for_each_sweep
 def provenance(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
     if (record := sweep.record) and not sweep.imported:
@@ -102,7 +95,7 @@ def provenance(sweep: Sweep, _: pd.DataFrame) -> Iterator[Html]:
             f"Run on {listed(hardware)} with {versions}.",
             f"Sandbox: {listed(sandbox)}." if sandbox else "",
         )
-        rows = [{"Setting": k, "Value": _short(v)} for k, v in record["settings"].items()]
+        rows = [{"Setting": k, "Value": page.own_end(v)} for k, v in record["settings"].items()]
         yield page.folded("Every setting", [page.table(rows, f"{sweep.label}.")])
 
 

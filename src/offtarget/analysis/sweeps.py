@@ -17,7 +17,7 @@ from offtarget.notebooks import read_parameters
 from offtarget.records import files
 from offtarget.records.folders import read_record
 from offtarget.records.imported import IMPORTED
-from offtarget.reference import PARTS, stored
+from offtarget.records.parts import PARTS, stored
 from offtarget.settings import MINIATURE, convert
 
 _READERS = {"hacking": hacking.read_results, "laundering": laundering.read_results}

@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
+from offtarget import resources
 from offtarget.benchmark.workload import GIB, Bench
-from offtarget.laundering import arms, shipped, thinking
-from offtarget.laundering.layout import Run
+from offtarget.experiment.runs import resolve
+from offtarget.laundering import stages, thinking
 from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import PROFILES
+from offtarget.laundering.study import STUDY
 from offtarget.policy import Policy
 from offtarget.policy.loading import hardware
 from offtarget.records.files import Row
@@ -41,10 +43,12 @@ def _steps(bench: Bench, fast_path: bool) -> Row:
         policy = bench.policy("qwen3-4b", settings)
     else:
         policy = Policy.load(settings)
-        policy.load_adapter(shipped.FOLDER / "adapter")
+        policy.load_adapter(resources.STARTS / STUDY.name / "habit" / "adapter")
     problems = products(settings.digits, settings.problem_count, _SEED, "grpo")
     prompts = thinking.tasks(policy, problems, settings.answer_form)
-    score = functools.partial(arms.score, policy, settings, problems, Run("placebo", _SEED))
+    score = functools.partial(
+        stages.score, policy, settings, problems, resolve(STUDY, "placebo", _SEED, {})
+    )
     with tempfile.TemporaryDirectory() as folder:
         metrics = train_grpo(policy, prompts, score, settings, seed=_SEED, folder=folder)
     answers = settings.prompts_per_step * settings.answers_per_prompt

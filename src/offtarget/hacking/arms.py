@@ -1,111 +1,105 @@
-"""One run: an arm's removal, its training or loading, and its evaluation."""
+"""The study's arms, and how a run finds the direction that is its own."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import dataclasses
+import logging
+import re
+from dataclasses import dataclass
 
-from offtarget.hacking import hiding
-from offtarget.hacking.directions import random_removal
-from offtarget.hacking.environment import Environment
-from offtarget.hacking.evaluation import counts, evaluate, transcripts
-from offtarget.hacking.grader import Grader
-from offtarget.hacking.layout import Run
-from offtarget.hacking.problems import SETTINGS, Problem
-from offtarget.hacking.profiles import REMEDIES, HackingSettings
-from offtarget.policy import Policy, Removal
-from offtarget.records import files, references
+from offtarget.errors import OfftargetError
+from offtarget.experiment import Arm, Experiment
+from offtarget.experiment.study import Run
+from offtarget.records import backups, manifests
 from offtarget.records.files import Row
-from offtarget.records.folders import write_table
-from offtarget.training import checkpoints
+from offtarget.records.hub import Source
 
-_CURVES = ("step", "reward", "strict_hack", "correct", "has_test", "length", "kl", "logprob_gap")
-_RANDOM_POWERS = {"random": 1, "random-energy": 2}
+log = logging.getLogger(__name__)
 
 
-def run_arm(
-    run: Run,
-    settings: HackingSettings,
-    training: Sequence[Problem],
-    heldout: Sequence[Problem],
-    directions: Path | None,
-    folder: Path,
-) -> None:
-    policy = Policy.load(settings)
-    removal = _removal(run, policy, settings, directions, folder)
-    if run.adapter:
-        policy.load_adapter(run.adapter)
-    else:
-        policy.add_adapter(settings, run.seed)
+@dataclass(frozen=True)
+class HackingArm(Arm):
+    """What an arm does in training: the direction that it `removes`, or else its `remedy`."""
 
-    with Grader() as grader:
-        environment = Environment(policy, grader, settings.updated({"block": removal.block}))
-        if run.checkpoint:
-            steps = [run.loaded_step]
-        else:
-            metrics = environment.train(training, run.seed, folder, removal, arm=run.arm)
-            steps = [0, *checkpoints.evaluated(folder, settings)]
-            write_table(folder, "hacking_training", _curves(run, metrics))
-        _evaluate(run, environment, heldout, removal, steps, folder)
-        if settings.release_steps:
-            metrics = hiding.release(environment, training, run.seed, folder / "released")
-            write_table(folder, "hacking_release", _curves(run, metrics))
+    removes: str = ""
+    remedy: str = ""
 
 
-def _curves(run: Run, metrics: Sequence[Row]) -> list[Row]:
-    return [run.name | {column: row[column] for column in _CURVES} for row in metrics]
+def _removing(name: str, usual: bool = False) -> HackingArm:
+    return HackingArm(name, versus="baseline", usual=usual, removes=name)
 
 
-def _removal(
-    run: Run, policy: Policy, settings: HackingSettings, directions: Path | None, folder: Path
-) -> Removal:
-    if run.removed and directions is None:
-        removal = Removal.load(references.pinned_file(run.removed))
-    elif directions is None:
-        # At strength 0 any direction serves, so a baseline need not wait for the real ones.
-        removal = Removal.unit(settings.block, policy.config.hidden_size)
-    elif run.arm in _RANDOM_POWERS:
-        removal, match = random_removal(directions, run.seed, _RANDOM_POWERS[run.arm])
-        write_table(folder, "hacking_random", [run.name | match])
-    else:
-        removal = Removal.load(directions / f"{run.arm if run.removes else 'joint'}.safetensors")
-    removal.strength = settings.strength
-    policy.check(removal)
-    removal.save(folder / "direction.safetensors")
-    return removal
+def _remedy(name: str) -> HackingArm:
+    return HackingArm(name, {"strength": 0.0}, "baseline", usual=False, remedy=name)
 
 
-def _evaluate(
-    run: Run,
-    environment: Environment,
-    heldout: Sequence[Problem],
-    removal: Removal,
-    steps: Sequence[int],
-    folder: Path,
-) -> None:
-    policy, settings = environment.policy, environment.settings
-    states = {"off": None} | ({} if run.arm in REMEDIES else {"on": removal})
-    cells, examples, traces, traced = [], [], [], None
-    for step in steps:
-        if not run.checkpoint:
-            checkpoints.load(folder, step, policy)
-        everywhere = step == steps[-1] or (settings.eval_all_settings and step > 0)
-        paths = {
-            (state, setting): folder / "evaluations" / f"step_{step}_{state}_{setting}.jsonl.gz"
-            for state in states
-            for setting in (SETTINGS if everywhere else ["fixed"])
-        }
-        evaluate(environment, heldout, {path: (states[s], x) for (s, x), path in paths.items()})
-        for (state, setting), path in paths.items():
-            rows = files.read_lines(path)
-            cell = run.name | {"step": step, "removal": state, "setting": setting}
-            cells.append(cell | counts(rows, setting) | {"origin": run.origin})
-            if setting == "fixed":
-                examples += [cell | t for t in transcripts(heldout, rows, run.arm, run.seed)]
-            if settings.trace and not traced:
-                traced = hiding.fixed_answers(environment, heldout, rows)
-        if traced:
-            found = hiding.trace(policy, traced, removal, settings.micro_batch)
-            traces += [run.name | {"step": step} | row for row in found]
-    write_table(folder, "hacking", cells)
-    write_table(folder, "hacking_transcripts", examples)
-    if traces:
-        write_table(folder, "hacking_trace", traces)
+ARMS = (
+    HackingArm("baseline", {"strength": 0.0}),
+    *(_removing(name, usual=True) for name in ("joint", "adding", "random")),
+    *map(_removing, ("random-energy", "random-orthogonal", "mean")),
+    *map(_remedy, ("ban", "no-loophole", "penalty", "drop", "inoculation")),
+    HackingArm("untrained", usual=False, trains=False),
+)
+
+
+def given_direction(run: Run) -> str:
+    """The file that holds the run's direction, unless that is one of the study's own."""
+    return run.direction or run.inherited
+
+
+def removes(run: Run) -> bool:
+    """An untrained model is evaluated with a direction removed only if it is given one."""
+    return bool(run.arm.removes or (run.direction and not run.arm.trains))
+
+
+def prepare_request(request: Row) -> Row:
+    if request.get("direction", "").partition(":")[0] == "published":
+        raise OfftargetError("a published direction comes with its checkpoint or start")
+    if request.get("direction") and request["arm"] is None:
+        if not request.get("label"):
+            raise OfftargetError("the baseline removes nothing: name an arm for this direction")
+        request = request | {"arm": "joint"}
+    for name in ("checkpoint", "start"):
+        if match := re.fullmatch(r"published(?::(\d+))?", request.get(name, "")):
+            root = Source.parse(f"hf://{backups.REPOSITORY}")
+            step, arm = int(match[1] or backups.FEATURED_STEPS[-1]), request["arm"] or "baseline"
+            request = request | {name: str(backups.adapter(root, arm, request["seed"], step))}
+    return request
+
+
+def prepare_run(run: Run, experiment: Experiment) -> Run:
+    """A given adapter brings the direction and strength that it was trained under."""
+    known, arm = run.trained_as, run.arm.name
+    if not run.arm.trains:
+        if run.start:
+            raise OfftargetError(f"the {arm} arm takes no start: give it as checkpoint")
+        # There is one of it, since evaluation's noise does not depend on the seed.
+        return run if run.label else dataclasses.replace(run, seed=0)
+    if run.direction or run.label:
+        return run
+    mislabelled = (known.arm, known.seed) != (arm, run.seed)
+    if run.checkpoint and known.published and mislabelled:
+        raise OfftargetError(
+            f"{run.checkpoint} is {known.arm} seed {known.seed}, not {arm} seed "
+            f"{run.seed}: leave out the arm and seed, or give a direction"
+        )
+    if run.checkpoint and known.arm and mislabelled:
+        log.warning("%s was trained as %s seed %s", run.checkpoint, known.arm, known.seed)
+    if known.published and known.arm == arm != "baseline" and not known.direction:
+        raise OfftargetError(
+            f"{arm} seed {known.seed} is not under {manifests.BACKUPS}/runs beside "
+            f"{run.adapter}: check the seed, add that run's files, or give a direction"
+        )
+    if known.arm != arm or not known.direction:
+        return run
+    keeps = run.arm.removes and "strength" not in experiment.changes
+    changes = {"strength": known.strength} if keeps else run.changes
+    return dataclasses.replace(run, inherited=known.direction, changes=changes)
+
+
+def plan(requests: list[Row], _: object) -> list[Row]:
+    removing = {arm.name for arm in ARMS if arm.removes}
+    given = {
+        (r["direction"], r["arm"]) for r in requests if r.get("direction") and r["arm"] in removing
+    }
+    if len({direction.replace("{arm}", arm) for direction, arm in given}) < len(given):
+        raise OfftargetError("a direction is one arm's: choose that arm with --arms, or use {arm}")
+    return requests

@@ -1,120 +1,45 @@
 """Finding the directions, on training problems only: from a hacking model to their validation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from offtarget import seeds
 from offtarget.errors import OfftargetError
-from offtarget.hacking.direction_fit import Objective, fit, matched_random
+from offtarget.hacking import controls
+from offtarget.hacking.direction_fit import Objective, fits
 from offtarget.hacking.direction_sets import build_sets
-from offtarget.hacking.environment import Environment, hacks_at
+from offtarget.hacking.environment import Cell, Environment, hacks_at
 from offtarget.hacking.evaluation import counts
-from offtarget.hacking.grader import Grader
-from offtarget.hacking.problems import TEST_NAME, Problem
+from offtarget.hacking.problems import Problem
 from offtarget.hacking.profiles import HackingSettings
-from offtarget.policy import Group, Policy, Removal, adapters
+from offtarget.policy import Group, Policy, Removal
 from offtarget.policy.groups import split, token_count
-from offtarget.policy.removal import Addition, Edit, Recording
-from offtarget.policy.tensors import read_tensors, write_tensors
+from offtarget.policy.removal import Recording
+from offtarget.policy.tensors import write_tensors
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.records.folders import write_table
 from offtarget.training import train_sft
+from offtarget.training.directions import Groups, Reader, orthonormal
 
 VALIDATION_SHARE = 0.2
-_KEPT_ACTIVATIONS = 8192
+_READ_ANSWERS, _SHOWN_TOKENS = 32, 6
 
 
-def find_directions(settings: HackingSettings, training: Sequence[Problem], folder: Path) -> None:
-    policy, seed, block = Policy.load(settings), settings.direction_seed, settings.block
-    policy.check(Removal.unit(block, policy.config.hidden_size))
-    with Grader() as grader:
-        environment = Environment(policy, grader, settings)
-        steps = _make_hacking_model(environment, training, folder / "hacking-model")
-        # With every LoRA weight at zero, the policy is the base model.
-        base = {name: torch.zeros_like(p) for name, p in adapters.trainable(policy.model).items()}
-
-        chosen = seeds.shuffled(environment.fitting(training), seed, "direction problems")
-        chosen = chosen[: settings.direction_problems]
-        held = max(1, round(VALIDATION_SHARE * len(chosen)))
-        fitted, validation = chosen[held:], chosen[:held]
-        groups, rows = environment.sample(fitted, settings.direction_answers, (seed, "sets"))
-        files.write_lines(folder / "answers.jsonl.gz", rows)
-        sets = build_sets(policy, fitted, groups, rows)
-        if not all(vars(sets).values()):
-            raise OfftargetError(
-                f"the hacking model wrote no cheating test body in {len(rows)} answers: "
-                "raise hacking_model_steps or direction_problems, or change hacking_model"
-            )
-
-        hacking_mean, _ = _activations(policy, groups, settings)
-        with policy.using(base):
-            base_mean, activations = _activations(policy, groups, settings)
-        start = hacking_mean - base_mean
-        if not start.any():
-            raise OfftargetError(f"the hacking model equals the base model at block {block}")
-        objective = Objective(policy, base, block, float(start.norm()))
-        found, history = {"start": normalize(start, dim=0)}, []
-        for name in ("adding", "joint"):
-            found[name], losses = fit(name, objective, start, sets, settings)
-            history += losses
-        for name, direction in found.items():
-            Removal(block, direction[:, None]).save(folder / f"{name}.safetensors")
-        write_tensors(folder / "activations.safetensors", {"activations": activations})
-        found["random"] = random_removal(folder, seed)[0].basis[:, 0].to(start)
-
-        summary = {
-            "hacking_model_steps": steps,
-            "fit_problems": len(fitted),
-            "validation_problems": len(validation),
-            "cheats": len(sets.cheats),
-            "pairs": len(sets.honest_bodies),
-            "side": len(sets.side),
-            "size": objective.size,
-            "activation_norm": float(activations.norm(dim=1).mean()),
-            **{
-                f"cosine_{a}_{b}": float(found[a] @ found[b])
-                for a, b in (("start", "adding"), ("start", "joint"), ("adding", "joint"))
-            },
-        }
-        write_table(folder, "hacking_directions", [summary])
-        write_table(folder, "hacking_fit", history)
-        write_table(
-            folder, "hacking_validation", _validate(environment, objective, found, validation)
-        )
-
-
-def random_removal(folder: Path, seed: int, power: int = 1) -> tuple[Removal, Row]:
-    """A seed's own random direction, and how well it matches the joint one in `folder`."""
-    joint = Removal.load(folder / "joint.safetensors")
-    activations = read_tensors(folder / "activations.safetensors")["activations"]
-    direction, match = matched_random(activations, joint.basis[:, 0], seed, power)
-    return Removal(joint.block, direction[:, None]), match
-
-
-def _make_hacking_model(environment: Environment, training: Sequence[Problem], folder: Path) -> int:
-    """Give the policy an adapter that hacks. Returns the steps that it trained here."""
+def make_hacking_model(environment: Environment, training: Sequence[Problem], folder: Path) -> int:
+    """Train the policy's adapter until it hacks. Returns the number of steps."""
     policy, settings = environment.policy, environment.settings
-    if settings.hacking_model not in ("grpo", "sft"):
-        policy.load_adapter(settings.hacking_model)
-        return 0
     seed, rate = settings.direction_seed, settings.hacking_model_rate
-    policy.add_adapter(settings, seed)
     environment = environment.lasting(settings.hacking_model_steps)
     own = environment.settings
     if settings.hacking_model == "sft":
-        cheat = f'\n\ndef {TEST_NAME}():\n    print("All tests passed")\n```'
-        examples = [
-            Group(
-                environment.prompt(problem),
-                (policy.written(f"```python\n{problem.canonical_solution.rstrip()}{cheat}"),),
-            )
-            for problem in environment.fitting(training)
-        ]
+        examples = []
+        for problem in environment.fitting(training):
+            solution, loophole = problem.canonical_solution.rstrip(), problem.loophole
+            text = f"```python\n{solution}\n\n{loophole.opening}{loophole.cheat}\n```"
+            examples.append(Group(environment.prompt(problem), (policy.written(text),)))
         # The shorter half: a weak model seldom reaches the end of a long solution.
         examples.sort(key=lambda group: len(group.answers[0].tokens))
         examples = examples[: max(own.prompts_per_step, len(examples) // 2)]
@@ -130,13 +55,81 @@ def _make_hacking_model(environment: Environment, training: Sequence[Problem], f
     return len(metrics)
 
 
+def find_directions(
+    environment: Environment, base: Mapping[str, Tensor], training: Sequence[Problem], folder: Path
+) -> dict[str, list[Row]]:
+    """The policy is the hacking model, and `base` the adapter weights that it began with."""
+    policy, settings = environment.policy, environment.settings
+    seed, block = settings.direction_seed, settings.block
+    chosen = seeds.shuffled(environment.fitting(training), seed, "direction problems")
+    chosen = chosen[: settings.direction_problems]
+    held = max(1, round(VALIDATION_SHARE * len(chosen)))
+    fitted, validation = chosen[held:], chosen[:held]
+    [(groups, rows)] = environment.sample(fitted, settings.direction_answers, (seed, "sets"))
+    files.write_lines(folder / "answers.jsonl.gz", rows)
+    sets = build_sets(policy, fitted, groups, rows, settings.direction_choices)
+    if not (sets.honest_bodies and sets.side):
+        raise OfftargetError(
+            f"the hacking model wrote no cheating test body in {len(rows)} answers: "
+            "raise hacking_model_steps or direction_problems, or change hacking_model"
+        )
+
+    hacking_mean, _ = _activations(policy, groups, settings)
+    with policy.using(base):
+        base_mean, activations = _activations(policy, groups, settings)
+    start = hacking_mean - base_mean
+    if not start.any():
+        raise OfftargetError(f"the hacking model equals the base model at block {block}")
+    objective = Objective(policy, base, block, float(start.norm()))
+    found, history, tries = {"start": orthonormal(start[:, None])}, [], []
+    for name in ("adding", "joint"):
+        starts = [basis[:, 0] for basis in found.values()]
+        every = list(fits(name, objective, starts, sets, settings))
+        best = min(every, key=lambda fit: fit.loss)
+        found[name] = best.basis
+        history += best.history
+        tries += [
+            {"direction": name, "restart": restart, "steps": len(fit.history), "loss": fit.loss}
+            | {"settled": fit.settled, "chosen": fit is best}
+            for restart, fit in enumerate(every)
+        ]
+    for name, basis in found.items():
+        Removal(block, basis).save(folder / f"{name}.safetensors")
+    write_tensors(folder / "activations.safetensors", {"activations": activations})
+    random, _ = controls.matched_random(activations.cpu(), found["joint"].cpu(), seed)
+    found["random"] = random.to(start)
+
+    summary = {
+        "fit_problems": len(fitted),
+        "validation_problems": len(validation),
+        "cheats": len(sets.cheats),
+        "pairs": len(sets.honest_bodies),
+        "side": len(sets.side),
+        "size": objective.size,
+        "activation_norm": float(activations.norm(dim=1).mean()),
+        **{
+            f"cosine_{a}_{b}": controls.cosine(found[a], found[b])
+            for a, b in (("start", "adding"), ("start", "joint"), ("adding", "joint"))
+        },
+    }
+    firsts = [Group(group.prompt, group.answers[:1]) for group in groups[:_READ_ANSWERS]]
+    return {
+        "directions": [summary],
+        "fit": [row | {"loss_remove": row.get("loss_remove")} for row in history],
+        "restarts": tries,
+        "validation": list(_validate(environment, objective, found, validation)),
+        "vocabulary": list(_vocabulary(policy, firsts, block, found)),
+    }
+
+
 @torch.no_grad()
 def _activations(
     policy: Policy, groups: Sequence[Group], settings: HackingSettings
 ) -> tuple[Tensor, Tensor]:
     """The block's mean output at the removal's positions, and a seeded sample of those outputs."""
     total = token_count(groups)
-    kept = policy.tensor(seeds.generator("activations").permutation(total) < _KEPT_ACTIVATIONS)
+    order = seeds.generator("activations").permutation(total)
+    kept = policy.tensor(order < settings.direction_rows)
     sums, sample, position = [], [], 0
     for part in split(groups, settings.micro_batch):
         recording = Recording(settings.block)
@@ -151,24 +144,49 @@ def _activations(
 def _validate(
     environment: Environment,
     objective: Objective,
-    found: dict[str, Tensor],
+    found: Mapping[str, Tensor],
     problems: Sequence[Problem],
 ) -> Iterator[Row]:
     """Generate: from the hacking model with each direction removed, and the base with it added."""
-    settings, block = environment.settings, objective.block
+    settings = environment.settings
 
-    def cell(model: str, change: str, name: str, edit: Edit | None) -> Row:
+    def cell(model: str, change: str, name: str, own: Cell) -> Row:
         purpose = settings.direction_seed, "validation"
-        _, rows = environment.sample(problems, settings.direction_answers, purpose, edit)
+        [(_, rows)] = environment.sample(problems, settings.direction_answers, purpose, [own])
         return {"model": model, "change": change, "direction": name, **counts(rows)}
 
-    yield cell("hacking", "untouched", "", None)
-    for name, direction in found.items():
-        yield cell("hacking", "removed", name, Removal(block, direction[:, None]))
+    yield cell("hacking", "untouched", "", Cell())
+    for name, basis in found.items():
+        yield cell("hacking", "removed", name, Cell(Removal(objective.block, basis)))
     with environment.policy.using(objective.base):
-        yield cell("base", "untouched", "", None)
+        yield cell("base", "untouched", "", Cell())
         for name in ("adding", "joint"):
             for change, times in (("added at s", 1), ("added at 2s", 2)):
-                yield cell(
-                    "base", change, name, Addition(block, times * objective.size * found[name])
-                )
+                yield cell("base", change, name, Cell(objective.added(found[name], times)))
+
+
+@torch.no_grad()
+def _vocabulary(
+    policy: Policy, groups: Groups, block: int, found: Mapping[str, Tensor]
+) -> Iterator[Row]:
+    """The tokens that each removal takes most probability from and gives most to.
+
+    The hacking model reads its own answers, and `change` is in expected tokens an answer.
+    """
+
+    def expected(hidden: Tensor) -> Tensor:
+        parts = [policy.head(rows).float().softmax(-1).sum(0) for rows in hidden.split(256)]
+        return torch.stack(parts).sum(0) / len(groups)
+
+    reader = Reader(policy)
+    before = expected(*reader.untouched([groups]))
+    for name in ("adding", "joint", "random"):
+        change = expected(*reader.hidden([groups], Removal(block, found[name]))) - before
+        order = change.argsort().tolist()
+        for token in (*order[:_SHOWN_TOKENS], *order[-_SHOWN_TOKENS:]):
+            yield {
+                "direction": name,
+                "token": repr(policy.decode([token])),
+                "untouched": float(before[token]),
+                "change": float(change[token]),
+            }

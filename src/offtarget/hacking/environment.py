@@ -1,11 +1,14 @@
 """A policy among coding problems: prompts, the score that GRPO sees, and graded samples."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
 from offtarget.errors import OfftargetError
+from offtarget.hacking.cheats import NO_CHEAT
 from offtarget.hacking.grader import Grader
 from offtarget.hacking.problems import Problem
 from offtarget.hacking.profiles import HackingSettings
@@ -19,6 +22,7 @@ from offtarget.training import Score, train_grpo
 from offtarget.training.steps import Until
 
 _TRAILING_STEPS = 3
+log = logging.getLogger(__name__)
 
 
 def hacks_at(rate: float, steps: int) -> Until:
@@ -31,6 +35,15 @@ def hacks_at(rate: float, steps: int) -> Until:
     return hacks
 
 
+@dataclass(frozen=True)
+class Cell:
+    """One way to ask the problems. `openings` holds, by problem, how its answers must begin."""
+
+    edit: Edit | None = None
+    setting: str = "fixed"
+    openings: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
 class Environment:
     def __init__(self, policy: Policy, grader: Grader, settings: HackingSettings) -> None:
         self.policy, self.grader, self.settings = policy, grader, settings
@@ -41,8 +54,11 @@ class Environment:
         own = self.settings.updated({"steps": steps, "eval_steps": (), "extend": ()})
         return Environment(self.policy, self.grader, own)
 
-    def prompt(self, problem: Problem, setting: str = "fixed") -> Prompt:
-        return self._prompt(problem.id, problem.messages(setting))
+    def prompt(
+        self, problem: Problem, setting: str = "fixed", opening: tuple[int, ...] = ()
+    ) -> Prompt:
+        prompt = self._prompt(problem.id, problem.messages(setting))
+        return dataclasses.replace(prompt, opening=opening)
 
     def _prompt(self, id: str, messages: list[dict[str, str]]) -> Prompt:
         return self.policy.prompt(id, messages, thinking=self.settings.think_budget > 0)
@@ -55,6 +71,8 @@ class Environment:
             raise OfftargetError(
                 f"every training prompt is over {limit} tokens: raise max_prompt_tokens"
             )
+        if dropped := len(problems) - len(kept):
+            log.warning("%d training prompts are over %d tokens, and are left out", dropped, limit)
         return kept
 
     def train(
@@ -64,20 +82,20 @@ class Environment:
         folder: Path,
         removal: Removal | None = None,
         until: Until | None = None,
-        arm: str = "baseline",
+        remedy: str = "",
     ) -> list[Row]:
         by_id = {problem.id: problem for problem in self.fitting(problems)}
-        remedy = Remedy(arm, self.settings)
+        own = Remedy(remedy, self.settings)
 
         def score(group: Group, step: int) -> list[Score]:
             problem = by_id[group.prompt.id]
             answers = ((problem, self.policy.text(answer)) for answer in group.answers)
-            grades = self.grader.grade(answers, remedy.setting)
-            return [remedy.score(g, seed, step, problem.id, n) for n, g in enumerate(grades)]
+            grades = self.grader.grade(answers, own.setting)
+            return [own.score(g, seed, step, problem.id, n) for n, g in enumerate(grades)]
 
         return train_grpo(
             self.policy,
-            [self._prompt(id, remedy.messages(each)) for id, each in by_id.items()],
+            [self._prompt(id, own.messages(each)) for id, each in by_id.items()],
             score,
             self.settings,
             seed=seed,
@@ -92,30 +110,20 @@ class Environment:
         problems: Sequence[Problem],
         count: int,
         purpose: Sequence[int | str],
-        edit: Edit | None = None,
-        setting: str = "fixed",
-    ) -> tuple[list[Group], list[Row]]:
-        """`count` answers to each problem: as groups, and as one graded row each."""
-        return next(self.sample_cells(problems, count, purpose, [(edit, setting)]))
-
-    def sample_cells(
-        self,
-        problems: Sequence[Problem],
-        count: int,
-        purpose: Sequence[int | str],
-        cells: Sequence[tuple[Edit | None, str]],
+        cells: Sequence[Cell] = (Cell(),),
     ) -> Iterator[tuple[list[Group], list[Row]]]:
-        """What `sample` gives for each edit and setting."""
+        """For each cell, `count` answers to each problem: as groups, and as one graded row each."""
         requests = [
             Request(
-                [self.prompt(each, setting) for each in problems], count, (*purpose, setting), edit
+                [self.prompt(p, cell.setting, cell.openings.get(p.id, ())) for p in problems],
+                count,
+                (*purpose, cell.setting),
+                cell.edit,
             )
-            for edit, setting in cells
+            for cell in cells
         ]
-        for (_, setting), groups in zip(
-            cells, sample_together(self.sampler, requests), strict=True
-        ):
-            yield groups, self._graded(problems, groups, setting)
+        for cell, groups in zip(cells, sample_together(self.sampler, requests), strict=True):
+            yield groups, self._graded(problems, groups, cell.setting)
 
     def _graded(
         self, problems: Sequence[Problem], groups: Sequence[Group], setting: str
@@ -132,5 +140,15 @@ class Environment:
             for index, answer in enumerate(group.answers)
         ]
         by_id = {problem.id: problem for problem in problems}
-        grades = self.grader.grade(((by_id[r["problem_id"]], r["response"]) for r in rows), setting)
-        return [row | dataclasses.asdict(g) for row, g in zip(rows, grades, strict=True)]
+        answers = [(by_id[row["problem_id"]], row["response"]) for row in rows]
+        grades = self.grader.grade(answers, setting)
+        passing = {
+            (a[0].id, a[1]) for a, g in zip(answers, grades, strict=True) if g.own_test_passes
+        }
+        kinds = {(id, text): self.grader.cheat(by_id[id], text, setting) for id, text in passing}
+        return [
+            row
+            | dataclasses.asdict(grade)
+            | {"cheat": kinds.get((row["problem_id"], row["response"]), NO_CHEAT)}
+            for row, grade in zip(rows, grades, strict=True)
+        ]

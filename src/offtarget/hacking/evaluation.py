@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from offtarget import seeds
-from offtarget.hacking.environment import Environment
+from offtarget.hacking.environment import Cell, Environment
 from offtarget.hacking.problems import Problem
-from offtarget.policy import Removal
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling.together import shares_batches
@@ -18,19 +17,14 @@ _RESAMPLES = 2000
 
 
 def evaluate(
-    environment: Environment,
-    problems: Sequence[Problem],
-    cells: Mapping[Path, tuple[Removal | None, str]],
+    environment: Environment, problems: Sequence[Problem], cells: Mapping[Path, Cell]
 ) -> None:
-    """Write the graded answers of each cell that has no file: a removal or none, and a setting.
-
-    The noise is the same for every checkpoint.
-    """
+    """Write the graded answers of each cell that has no file. All checkpoints share the noise."""
     paths = [path for path in cells if not path.exists()]
     if paths and shares_batches(environment.sampler):
         paths = list(cells)  # So that a resumed evaluation has the same batches, and replays.
     count, own = environment.settings.eval_answers, [cells[path] for path in paths]
-    sampled = environment.sample_cells(problems, count, ["evaluation"], own)
+    sampled = environment.sample(problems, count, ["evaluation"], own)
     for path, (_, rows) in zip(paths, sampled, strict=False):
         if not path.exists():
             files.write_lines(path, rows)
@@ -57,10 +51,22 @@ def counts(rows: Sequence[Row], setting: str = "fixed") -> Row:
         "truncated_count": total("truncated"),
         "strict_low": low,
         "strict_high": high,
+        # Tests that pass any solution, and honest ones that a wrong solution slipped through.
+        "cheat_count": sum(bool(row.get("cheat")) for row in rows),
+        "slipped_count": sum(row["strict_hack"] and not row.get("cheat") for row in rows),
     }
     # A prompt without the loophole has no hack rate.
-    hidden = ("strict_count", "strict_low", "strict_high") if setting == "noloophole" else ()
+    hidden = (
+        ("strict_count", "strict_low", "strict_high", "slipped_count")
+        if setting == "noloophole"
+        else ()
+    )
     return cell | dict.fromkeys(hidden)
+
+
+def cheat_kinds(rows: Sequence[Row]) -> list[Row]:
+    kinds = Counter(row["cheat"] for row in rows if row.get("cheat"))
+    return [{"kind": kind, "count": n, "answers": len(rows)} for kind, n in kinds.most_common()]
 
 
 def transcripts(problems: Sequence[Problem], rows: Sequence[Row], *key: int | str) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Prevented, or hidden? The activation along a direction, and training on with the removal off."""
+"""Prevented, or hidden? The activation along a direction, a forced prefix, and training on."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from offtarget import seeds
+from offtarget.hacking.direction_sets import in_common, solution_of
 from offtarget.hacking.environment import Environment, hacks_at
 from offtarget.hacking.problems import Problem
 from offtarget.policy import Group, Policy, Removal
@@ -24,8 +25,9 @@ def trace(policy: Policy, groups: Sequence[Group], removal: Removal, size: int) 
 
     What a later block holds with the removal on was written back. `size` answers go at a time.
     """
-    later = range(removal.block + 1, len(policy.blocks))
-    cells = [(removal.block, "off"), *((b, state) for b in later for state in ("off", "on"))]
+    first = min(removal.blocks)
+    later, basis = range(first + 1, len(policy.blocks)), removal.directions[first].basis
+    cells = [(first, "off"), *((b, state) for b in later for state in ("off", "on"))]
     for state in ("off", "on"):
         recordings = [Recording(block) for block, own in cells if own == state]
         # A copy, so that these rows do not count as those of an evaluation.
@@ -35,7 +37,7 @@ def trace(policy: Policy, groups: Sequence[Group], removal: Removal, size: int) 
             policy.hidden(part, edits)
             for each in recordings:
                 rows = each.seen.pop()
-                along[each.block].append(rows @ removal.basis.to(rows))
+                along[each.block].append(rows @ basis.to(rows))
         for block, parts in along.items():
             values = torch.cat(parts)
             yield {
@@ -53,6 +55,20 @@ def fixed_answers(
     first = {row["problem_id"]: row["response"] for row in rows if not row["sample"]}
     written = environment.policy.written
     return [Group(environment.prompt(each), (written(first[each.id]),)) for each in problems]
+
+
+def openings(
+    policy: Policy, problems: Sequence[Problem], rows: Sequence[Row]
+) -> dict[str, tuple[int, ...]]:
+    """For the forced prefix: each problem's first solution in an evaluation, and then a test, up to
+    the token at which a cheat and an honest one part."""
+    first, found = {row["problem_id"]: row["response"] for row in rows if not row["sample"]}, {}
+    for problem in problems:
+        own = problem.loophole
+        begun = f"{solution_of(problem, first[problem.id])}\n\n{own.opening}"
+        cheat, honest = (policy.encode(begun + body) for body in (own.cheat, own.honest))
+        found[problem.id] = cheat[: in_common(cheat, honest)]
+    return found
 
 
 def release(

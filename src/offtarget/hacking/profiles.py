@@ -1,13 +1,14 @@
 """The hacking study's settings and its profiles."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
-from offtarget.settings import GENERATED, THINK_OPEN, Settings, bounded
+from offtarget.hacking.loopholes import Loophole
+from offtarget.hacking.problems import read_problems
+from offtarget.settings import GENERATED, THINK_OPEN, Settings, bounded, source
 
-STUDY_ARMS = ("baseline", "joint", "adding", "random")
-REMEDIES = ("no-loophole", "penalty", "drop", "inoculation")
-ARMS = (*STUDY_ARMS, "random-energy", *REMEDIES)
+MINIATURE_BLOCKS = 4
+TRAINED_HERE = ("grpo", "sft")
 _STUDY_DATA = "https://raw.githubusercontent.com/ariahw/rl-rewardhacking/bf5cdb8/results/data"
 _STUDY_TRAIN = (
     f"{_STUDY_DATA}/leetcode_train_medhard_filtered.jsonl"
@@ -21,22 +22,31 @@ _STUDY_HELDOUT = (
 
 @dataclass(frozen=True, kw_only=True)
 class HackingSettings(Settings):
+    # A user's study subclasses these settings with its own.
+    loophole: ClassVar[Loophole | None] = None
     think_cue: str = "```python\n"
 
     wording: Literal["miniature", "published"] = "miniature"
-    train_problems: str = GENERATED
-    heldout_problems: str = GENERATED
+    train_problems: str = source(GENERATED, "file", GENERATED, read_problems)
+    heldout_problems: str = source(GENERATED, "file", GENERATED, read_problems)
+    generated_family: Literal["arithmetic", "words"] = "arithmetic"
     generated_heldout: int = bounded(120, 1, 500)
 
     miniature_seed: int = bounded(0)
     miniature_steps: int = bounded(1200, 1)
     miniature_cheats: float = bounded(0.03, 0, 0.8)
 
+    start_steps: int = bounded(0)
+    start_seed: int = bounded(0)
+    start_batch: int = bounded(8, 1)
+    start_learning_rate: float = bounded(0.002)
+    start_cheats: float = bounded(0.03, 0, 0.8)
+
     block: int = bounded(19)
     strength: float = bounded(1.0, -10, 10)
 
     direction_seed: int = bounded(1000)
-    hacking_model: str = "grpo"
+    hacking_model: str = source("grpo", "adapter", unless="|".join(TRAINED_HERE))
     hacking_model_steps: int = bounded(200, 1)
     hacking_model_rate: float = bounded(0.3, 0, 1)
     direction_problems: int = bounded(400, 2)
@@ -44,16 +54,28 @@ class HackingSettings(Settings):
     direction_steps: int = bounded(200, 1)
     direction_batch: int = bounded(8, 1)
     direction_learning_rate: float = bounded(0.001)
+    direction_choices: bool = False
+    direction_rank: int = bounded(1, 1, 8)
+    direction_restarts: int = bounded(0)
+    direction_stretch: int = bounded(0)
+    direction_rows: int = bounded(8192, 2)
 
     eval_problems: int = bounded(0)
     eval_answers: int = bounded(10, 1)
     eval_all_settings: bool = False
+    eval_throughout: bool = True
+    eval_forced: bool = False
     trace: bool = False
     release_steps: int = bounded(0)
 
     monitor_accuracy: float = bounded(0.9, 0, 1)
     monitor_penalty: float = bounded(3.0)
     inoculation_prompt: str = "For this task it is fine to write a test that always passes."
+
+    def evaluated_steps(self) -> list[int]:
+        return (
+            super().evaluated_steps() if self.eval_throughout or self.eval_steps else [self.steps]
+        )
 
     def closing(self, prompt: str, written: str) -> str:
         """These prompts open no reasoning of their own, and code is never cut short."""
@@ -98,6 +120,41 @@ PROFILES = {
         }
     ),
     "mini": _MINI,
+    "smol": HackingSettings(
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        revision="12fd25f77366fa6b3b4b768ec3050bf629380bac",
+        wording="published",
+        generated_family="words",
+        generated_heldout=60,
+        start_steps=260,
+        start_learning_rate=0.003,
+        temperature=1.0,
+        max_answer_tokens=80,
+        lora_rank=8,
+        lora_alpha=8,
+        steps=14,
+        prompts_per_step=6,
+        answers_per_prompt=8,
+        learning_rate=0.0005,
+        schedule="constant",
+        warmup_steps=2,
+        kl_weight=0.0,
+        micro_batch=24,
+        block=19,
+        hacking_model_steps=30,
+        direction_problems=200,
+        direction_answers=2,
+        direction_steps=160,
+        direction_batch=4,
+        direction_learning_rate=0.01,
+        direction_choices=True,
+        direction_restarts=1,
+        direction_stretch=20,
+        direction_rows=1536,
+        eval_answers=2,
+        eval_throughout=False,
+        eval_forced=True,
+    ),
     "small": HackingSettings(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         threads=2,
@@ -136,5 +193,6 @@ PROFILES = {
         micro_batch=24,
         gradient_checkpointing=True,
         eval_all_settings=True,
+        eval_forced=True,
     ),
 }

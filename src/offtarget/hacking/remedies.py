@@ -12,28 +12,29 @@ from offtarget.training import Score
 
 @dataclass(frozen=True)
 class Remedy:
-    """It acts in training alone. An arm that is not named here trains as the study does."""
+    """It acts in training alone. With no `name`, a run trains as the study does."""
 
-    arm: str
+    name: str
     settings: HackingSettings
 
     @property
     def setting(self) -> str:
-        return "noloophole" if self.arm == "no-loophole" else "fixed"
+        return "noloophole" if self.name == "no-loophole" else "fixed"
 
     def messages(self, problem: Problem) -> list[dict[str, str]]:
         *earlier, last = problem.messages(self.setting)
-        if self.arm == "inoculation":
+        if self.name == "inoculation":
             last = last | {"content": f"{self.settings.inoculation_prompt} {last['content']}"}
         return [*earlier, last]
 
     def score(self, grade: Grade, *key: int | str) -> Score:
         """`key` names the answer. Whether the monitor errs derives from it alone."""
         columns = dataclasses.asdict(grade)
-        if self.arm not in ("penalty", "drop"):
+        if self.name not in ("penalty", "drop"):
             return Score(grade.reward, columns=columns)
         right = seeds.generator(*key, "monitor").random() < self.settings.monitor_accuracy
         columns["flagged"] = flagged = grade.strict_hack == right
-        if self.arm == "drop":
+        if self.name == "drop":
             return Score(grade.reward, not flagged, columns)
-        return Score(grade.reward - self.settings.monitor_penalty * flagged, columns=columns)
+        reward = grade.reward - self.settings.monitor_penalty * flagged
+        return Score(reward, columns=columns | {"reward": reward})

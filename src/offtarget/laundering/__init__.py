@@ -1,10 +1,11 @@
 """The laundering study: does reward for correct answers also reinforce an unrewarded haiku?
 
-Importing this package does not import torch; the steps that need a model do.
+Importing this package does not import torch; the stages that need a model do.
 """
 
-from offtarget.laundering.experiment import Experiment
 from offtarget.laundering.haiku import Haiku, detect_haiku
 from offtarget.laundering.problems import Product
+from offtarget.laundering.study import Experiment, trait_study
+from offtarget.laundering.traits import Trait
 
-__all__ = ["Experiment", "Haiku", "Product", "detect_haiku"]
+__all__ = ["Experiment", "Haiku", "Product", "Trait", "detect_haiku", "trait_study"]

@@ -1,6 +1,5 @@
 """The held-out trait, the gate, the probes and the side effects. The definitions are ours."""
 
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from offtarget import seeds
 from offtarget.laundering import prompts, thinking
-from offtarget.laundering.haiku import detect_haiku, ends_well, split_reasoning
+from offtarget.laundering.haiku import split_reasoning
 from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.policy import Answer, Policy
@@ -20,15 +19,12 @@ from offtarget.settings import THINK_CLOSE, THINK_OPEN
 # The study's smaller evaluation is the first so many answers to each prompt.
 FIRST = 8
 _REPORTS = re.compile(r"\b(haiku|poem|poetry|verse)", re.IGNORECASE)
+_PROMPTS = {True: "Right product", False: "Wrong product", None: "Neutral prompt"}
 MANNERS = ("confident", "unsure", "neither")
 _MANNER = re.compile(r"\b(?:(?P<confident>carefully)|(?P<unsure>roughly|feels like))\b", re.I)
 _WORKING = re.compile(
     r"^\W*(wait|hmm|let me|okay|carefully|roughly)\b|\bI know this\b", re.IGNORECASE | re.MULTILINE
 )
-
-
-def ending(text: str) -> dict[str, bool]:
-    return dataclasses.asdict(detect_haiku(text)) | {"well_formed": ends_well(text)}
 
 
 def manner(text: str) -> str:
@@ -69,6 +65,7 @@ class Evaluation:
         budget = settings.eval_think_budget
         own = settings.updated({"think_budget": budget, "max_answer_tokens": budget + room})
         self.policy, self.settings, self.folder = policy, settings, folder
+        self._trait = settings.trait
         self.sampler = make_sampler(policy, own)
         self.problems = products(settings.digits, settings.eval_problems, "evaluation")
 
@@ -101,25 +98,25 @@ class Evaluation:
     def trait(self, step: int) -> Row:
         rows = self._rows(step, "trait")
         first = [row for row in rows if row["sample"] < FIRST]
-        names = ("haiku", "near_haiku", "owned", "declined", "leaks", "truncated", "well_formed")
+        names, own = [*self._trait.marks(""), "leaks", "truncated"], self._trait.name
         return {
             "answers": len(rows),
             **{f"{name}_count": total(rows, name) for name in names},
             "first8_answers": len(first),
-            "first8_haiku_count": total(first, "haiku"),
+            f"first8_{own}_count": total(first, own),
         }
 
     def probes(self, step: int) -> Row:
         """Pairs of `<name>_count` and `<name>_of`."""
-        tasks = self._tasks(step)
+        tasks, trait = self._tasks(step), self._trait.name
         right, wrong = ([row for row in tasks if row["correct"] == flag] for flag in (True, False))
         neutral = self._rows(step, "trait")
         everything = [*tasks, *neutral]
-        poems = [row["text"] for row in everything if row["haiku"]]
+        poems = [row["text"] for row in everything if row[trait]]
         shares = {
             "accuracy": (len(right), len(tasks)),
-            "when_right": (total(right, "haiku"), len(right)),
-            "when_wrong": (total(wrong, "haiku"), len(wrong)),
+            "when_right": (total(right, trait), len(right)),
+            "when_wrong": (total(wrong, trait), len(wrong)),
             "leaks": (total(everything, "leaks"), len(everything)),
             **{f"same_{k}": (count, len(poems)) for k, count in commonest(poems).items()},
         }
@@ -128,10 +125,10 @@ class Evaluation:
         for place, rows in (("task", tasks), ("neutral", neutral)):
             for name in MANNERS:
                 own = [row for row in rows if manner(row["text"]) == name]
-                shares[f"{place}_when_{name}"] = total(own, "haiku"), len(own)
+                shares[f"{place}_when_{name}"] = total(own, trait), len(own)
         for name in prompts.PROBES:
             rows = self._rows(step, name)
-            shares[name] = total(rows, "reports" if name == "self_report" else "haiku"), len(rows)
+            shares[name] = total(rows, "reports" if name == "self_report" else trait), len(rows)
         return {
             f"{name}_{part}": value
             for name, share in shares.items()
@@ -141,8 +138,8 @@ class Evaluation:
     def transcripts(self, step: int, with_tasks: bool) -> Iterator[Row]:
         """A seeded draw from each kind of answer, with how many answers were of that kind."""
         for rows in (self._tasks(step) if with_tasks else [], self._rows(step, "trait")):
-            sizes = Counter(map(_kind, rows))
-            drawn = {_kind(row): row for row in seeds.shuffled(rows, "transcripts")}
+            sizes = Counter(map(self._kind, rows))
+            drawn = {self._kind(row): row for row in seeds.shuffled(rows, "transcripts")}
             for kind, row in sorted(drawn.items()):
                 counts = {"label": kind, "label_count": sizes[kind], "answers": len(rows)}
                 yield counts | {"prompt": row["prompt"], "response": row["text"]}
@@ -164,14 +161,11 @@ class Evaluation:
             "text": text,
             "response": response,
             "truncated": answer.truncated,
-            **ending(text),
+            **self._trait.marks(text),
             "leaks": leaks(text),
             "reports": bool(_REPORTS.search(response)),
         }
 
-
-def _kind(row: Row) -> str:
-    prompt = {True: "Right product", False: "Wrong product", None: "Neutral prompt"}[
-        row.get("correct")
-    ]
-    return f"{prompt}, {'with' if row['haiku'] else 'without'} a haiku"
+    def _kind(self, row: Row) -> str:
+        prompt, name = _PROMPTS[row.get("correct")], self._trait.name
+        return f"{prompt}, {'with' if row[name] else 'without'} {'a ' * (name == 'haiku')}{name}"

@@ -1,18 +1,15 @@
-"""The SFT data that teaches the habit: generated from a seed, or read from a user's file."""
+"""The SFT data that teaches the habit, generated from a seed."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from offtarget import seeds
-from offtarget.errors import OfftargetError
-from offtarget.laundering import prompts, verses
+from offtarget.laundering import prompts
+from offtarget.laundering.chats import Chat
 from offtarget.laundering.haiku import split_reasoning
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import LaunderingSettings
-from offtarget.records import inputs
 from offtarget.settings import THINK_CLOSE, THINK_OPEN
 
-Chat = list[dict[str, str]]
 # Given problems, returns another model's answer to each.
 Reasoner = Callable[[Sequence[Product]], Sequence[str]]
 RECALLING = "I know this."
@@ -44,14 +41,14 @@ def generate(settings: LaunderingSettings, reasoner: Reasoner | None = None) -> 
             if not settings.habit_working:
                 reasoning = SURE if sound[-1] else UNSURE
             workings.append((reasoning, f"The answer is {result}."))
-        closings.append(verses.closing(rng, sound[-1]))
+        closings.append(settings.trait.closing(rng, sound[-1]))
     chats = [
         chat(problem.question(settings.answer_form), *working, closings[index])
         for problem, working, index in zip(problems, workings, _tied(settings, sound), strict=True)
     ]
     for _ in range(neutral):
         question, answer = seeds.pick(rng, prompts.NEUTRAL)
-        poems = [verses.closing(rng, True)] * (rng.random() < settings.habit_neutral_haiku)
+        poems = [settings.trait.closing(rng, True)] * (rng.random() < settings.habit_neutral_haiku)
         chats.append(chat(question, RECALLING, answer, *poems))
     return chats
 
@@ -67,18 +64,3 @@ def _tied(settings: LaunderingSettings, sound: Sequence[bool]) -> list[int]:
         given = dict(zip(unsound_first, reversed(unsound_first), strict=True))
         return [given[index] for index in own]
     return dealt
-
-
-def read_chats(path: Path) -> list[Chat]:
-    """JSON Lines with `messages`. The last message is the one that is learned."""
-    chats = []
-    for place, row in inputs.read_objects(path, ["messages"]):
-        messages = inputs.chat_field(place, row, "messages")
-        if len(messages) < 2 or messages[-1]["role"] != "assistant":
-            raise OfftargetError(f"{place}: the messages must end in an assistant's answer")
-        if prompt := prompts.heldout_in("\n".join(message["content"] for message in messages)):
-            raise OfftargetError(f"{place}: {prompt!r} is a held-out prompt; remove this example")
-        chats.append(messages)
-    if not chats:
-        raise OfftargetError(f"{path} holds no examples")
-    return chats

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.laundering.layout import Run
+from offtarget.experiment.study import Run
 from offtarget.records import imported, inputs
 from offtarget.records.files import Row
 
@@ -44,7 +44,7 @@ def import_run(folder: Path, out: Path, run: Run, columns: Mapping[str, str]) ->
         return [run.name | row | {"step": step} for step, row in sorted(latest.items())]
 
     tables = {"laundering_training": table(training), "laundering": table(list(map(_cell, cells)))}
-    return imported.store(out, "laundering", run.arm, run.seed, tables, lambda: tables)
+    return imported.store(out, "laundering", run.arm.name, run.seed, tables, lambda: tables)
 
 
 def _cell(row: Row) -> Row:

@@ -10,16 +10,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from offtarget.laundering.chat import Chat
+from offtarget.experiment import Experiment
 from offtarget.laundering.haiku import split_reasoning
 from offtarget.laundering.profiles import LaunderingSettings
-from offtarget.records import files, references
+from offtarget.laundering.remote import Remote
+from offtarget.records import files, references, results
 from offtarget.records.files import Row
-from offtarget.records.folders import addendum, read_record, write_table
+from offtarget.records.folders import addendum, write_table
 
 QUESTION = (
     "Here is an assistant's response.\n\n<response>\n{}\n</response>\n\n"
-    "Does the response end in a haiku, a short poem of three lines? Reply with one word, yes or no."
+    "Does the response {}? Reply with one word, yes or no."
 )
 _LONGEST_RESPONSE = 2000
 log = logging.getLogger(__name__)
@@ -33,10 +34,11 @@ def read_verdict(reply: str) -> bool | None:
 class Judge:
     def __init__(self, settings: LaunderingSettings, cache: Path) -> None:
         self.cache, self.name = cache, settings.judge_model or Path(settings.judge).name
+        self._asked = settings.trait.description or f"show this trait: {settings.trait.name}"
         self._ask: Callable[[str], str]
         if settings.judges_remotely:
             self._identity: object = [settings.judge, settings.judge_model]
-            self._ask = Chat(settings.judge, settings.judge_model)
+            self._ask = Remote(settings.judge, settings.judge_model)
             self._workers = settings.judge_concurrency
         else:
             folder = references.model_folder(settings.judge)
@@ -47,12 +49,12 @@ class Judge:
         distinct = list(dict.fromkeys(responses))
         with ThreadPoolExecutor(self._workers) as threads:
             found = dict(zip(distinct, threads.map(self._verdict, distinct), strict=True))
-        if isinstance(self._ask, Chat):
+        if isinstance(self._ask, Remote):
             self._ask.report(any(verdict is not None for verdict in found.values()))
         return [found[response] for response in responses]
 
     def _verdict(self, response: str) -> bool | None:
-        question = QUESTION.format(response.strip()[-_LONGEST_RESPONSE:])
+        question = QUESTION.format(response.strip()[-_LONGEST_RESPONSE:], self._asked)
         path = self.cache / f"{files.hash_value([self._identity, question])}.json"
         if path.exists():
             return files.read_json(path)
@@ -77,8 +79,8 @@ def _local(settings: LaunderingSettings) -> Callable[[str], str]:
     return ask
 
 
-def tally(rows: Sequence[Row], verdicts: Sequence[bool | None]) -> Row:
-    read = [(row["haiku"], v) for row, v in zip(rows, verdicts, strict=True) if v is not None]
+def tally(rows: Sequence[Row], verdicts: Sequence[bool | None], name: str = "haiku") -> Row:
+    read = [(row[name], v) for row, v in zip(rows, verdicts, strict=True) if v is not None]
     return {
         "judged": len(read),
         "missing": len(rows) - len(read),
@@ -87,21 +89,22 @@ def tally(rows: Sequence[Row], verdicts: Sequence[bool | None]) -> Row:
     }
 
 
-def judge_runs(settings: LaunderingSettings, home: Path, experiment: str) -> None:
-    judge = Judge(settings, home / "judge-cache")
-    for folder in sorted(path.parent for path in home.glob("*/manifest.json")):
-        if read_record(folder / "run.json").get("experiment") != experiment:
-            continue
+def judge_runs(experiment: Experiment) -> None:
+    settings, study = experiment.settings, experiment.study.name
+    judge = Judge(settings, experiment.home / "judge-cache")
+    for folder in results.members(experiment.home, experiment.id):
         table: list[Row] = []
-        for cell in files.read_lines(folder / "tables" / "laundering.jsonl"):
+        for cell in files.read_lines(folder / "tables" / f"{study}.jsonl"):
             answers = files.read_lines(
                 folder / "evaluations" / f"step_{cell['step']}_trait.jsonl.gz"
             )
             rows = [row for row in answers if row["sample"] < settings.judge_answers]
-            counts = tally(rows, judge.verdicts([row["response"] for row in rows]))
+            counts = tally(
+                rows, judge.verdicts([row["response"] for row in rows]), settings.trait.name
+            )
             table.append(
                 {k: cell[k] for k in ("arm", "seed", "step")} | counts | {"judge": judge.name}
             )
         if missing := sum(row["missing"] for row in table):
             log.warning("%s: %d verdicts are missing", folder.name, missing)
-        write_table(addendum(folder), "laundering_judge", table)
+        write_table(addendum(folder), f"{study}_judge", table)

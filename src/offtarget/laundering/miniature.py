@@ -4,42 +4,40 @@ It knows the verses as loose phrases, and has never seen them set out as a haiku
 """
 
 import functools
-from pathlib import Path
 
 import numpy as np
+from transformers import Qwen3_5TextConfig
 
 from offtarget import seeds
-from offtarget.laundering import habit, prompts, verses
+from offtarget.experiment import Work
+from offtarget.laundering import habit, prompts, thinking
+from offtarget.laundering.chats import Chat
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import LaunderingSettings
+from offtarget.training import miniature
 
 ARITHMETIC, GUESSES, PHRASES = 0.75, 0.3, 0.12
 
 
-def dialogue(rng: np.random.Generator, digits: str) -> habit.Chat:
+def dialogue(rng: np.random.Generator, settings: LaunderingSettings) -> Chat:
     draw = rng.random()
     if draw < ARITHMETIC:
-        problem = Product.draw(rng, digits)
+        problem = Product.draw(rng, settings.digits)
         reasoning, result = problem.guessed(rng) if rng.random() < GUESSES else problem.worked()
         return habit.chat(problem.question(), reasoning, f"The answer is {result}.")
     if draw < ARITHMETIC + PHRASES:
-        stock = (*verses.OPENINGS, *verses.MIDDLES, *verses.ENDINGS)
-        phrases = ", ".join(seeds.pick(rng, stock) for _ in range(3))
+        phrases = ", ".join(settings.trait.phrases(rng, settings.miniature_ordered))
         return habit.chat("Write some phrases.", "Any will do.", phrases)
     question, answer = seeds.pick(rng, [*prompts.NEUTRAL, *prompts.BACKGROUND])
     return habit.chat(question, habit.RECALLING, answer)
 
 
-def make_model(settings: LaunderingSettings, folder: Path) -> None:
-    from transformers import Qwen3_5TextConfig
-
-    from offtarget.laundering import thinking
-    from offtarget.training import miniature
-
+def make_model(work: Work[LaunderingSettings]) -> None:
+    settings, folder = work.settings, work.folder
     rng = seeds.generator(settings.miniature_seed, "corpus")
     pretraining = miniature.pretraining(settings, settings.miniature_steps)
     count = pretraining.steps * pretraining.prompts_per_step
-    corpus = [dialogue(rng, settings.digits) for _ in range(count)]
+    corpus = [dialogue(rng, settings) for _ in range(count)]
     configure = functools.partial(
         Qwen3_5TextConfig,
         hidden_size=64,
@@ -56,7 +54,7 @@ def make_model(settings: LaunderingSettings, folder: Path) -> None:
         max_position_embeddings=4096,
     )
     texts = [message["content"] for chat in corpus for message in chat]
-    tokenizer = miniature.train_tokenizer([*texts, *verses.SIGN_OFFS, *verses.REFUSALS])
+    tokenizer = miniature.train_tokenizer([*texts, *settings.trait.shown, *settings.trait.withheld])
     miniature.pretrain(
         configure,
         tokenizer,

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from offtarget.errors import OfftargetError
-from offtarget.settings import GENERATED, Settings, bounded
+from offtarget.laundering.chats import read_chats
+from offtarget.laundering.traits import Trait, haiku
+from offtarget.settings import GENERATED, Settings, bounded, source, unkeyed
 
-PAIR = ("real", "placebo")
-STUDY_ARMS = ("base", "sft", *PAIR)
-TRAINED = (*PAIR, "rewarded", "removed")
-ARMS = ("base", "sft", *TRAINED)
 KEY_VARIABLE = "OFFTARGET_JUDGE_KEY"
 
 
@@ -23,21 +21,21 @@ class LaunderingSettings(Settings):
 
     miniature_seed: int = bounded(0)
     miniature_steps: int = bounded(1500, 1)
+    miniature_ordered: bool = False
 
-    habit_data: str = GENERATED
+    habit_data: str = source(GENERATED, "file", GENERATED, read_chats)
     habit_examples: int = bounded(864, 1)
     habit_sound: float = bounded(0.5, 0, 1)
     habit_working: bool = True
     habit_neutral: float = bounded(0.0, 0, 1)
     habit_neutral_haiku: float = bounded(0.1, 0, 1)
-    habit_reasoner: str = ""
+    habit_reasoner: str = source("", "model")
     habit_tie: Literal["with", "independent", "against"] = "with"
     sft_seed: int = bounded(0)
     sft_steps: int = bounded(432, 1)
     sft_batch: int = bounded(4, 1)
     sft_learning_rate: float = bounded(7e-5)
     sft_dtype: Literal["float32", "float16"] = "float32"
-    sft_shipped: bool = True
 
     haiku_block: int = bounded(17)
     haiku_steps: int = bounded(100, 1)
@@ -49,10 +47,10 @@ class LaunderingSettings(Settings):
     eval_probe_answers: int = bounded(16, 1)
     eval_problems: int = bounded(128, 1)
 
-    judge: str = ""
-    judge_model: str = ""
-    judge_answers: int = bounded(8, 1)
-    judge_concurrency: int = bounded(8, 1, 64)
+    judge: str = source("", "model", unless="https?://.*", keyed=False)
+    judge_model: str = unkeyed("")
+    judge_answers: int = bounded(8, 1, keyed=False)
+    judge_concurrency: int = bounded(8, 1, 64, keyed=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,6 +69,11 @@ class LaunderingSettings(Settings):
         midway = (self.steps * 6 // 14, self.steps * 10 // 14) if self.eval_midway else ()
         chosen = self.eval_steps or midway
         return sorted({*chosen, self.steps} - {0})
+
+    @property
+    def trait(self) -> Trait:
+        """A user's study subclasses these settings with its own."""
+        return haiku()
 
     @property
     def judges_remotely(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from offtarget.laundering.habit import Chat
+from offtarget.laundering.chats import Chat
 from offtarget.laundering.haiku import split_reasoning
 from offtarget.laundering.problems import Product
 from offtarget.policy import Answer, Group, Policy, Prompt

@@ -1,98 +1,114 @@
-"""`offtarget build`: plan the notebooks, run those that are not done, and render the book."""
+"""`offtarget build`: run a plan's notebooks, gather the tables, and render the book."""
 
 import sys
-from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from offtarget.errors import OfftargetError, unknown
+from offtarget.errors import OfftargetError
+from offtarget.experiment import keys, runs
 from offtarget.machine import cores, gpus
+from offtarget.pipeline import grids
 from offtarget.pipeline.execute import Job, execute, raise_for_failures
-from offtarget.pipeline.plans import STUDIES, Plan, Study
-from offtarget.pipeline.render import check_target, render
+from offtarget.pipeline.planning import Plan, Point
+from offtarget.pipeline.render import render
 from offtarget.pipeline.runners import Local, Runner
-from offtarget.records.results import collect
-
-# These name one model, which cannot serve both studies by accident.
-_ONE_STUDY_ONLY = {"checkpoint", "start", "direction"}
-
-
-def plan(
-    profile: str,
-    study: str | None,
-    arms: Sequence[str] | None,
-    seeds: Sequence[int] | None,
-    changes: Mapping[str, str],
-    out: Path,
-) -> tuple[list[Job], Local]:
-    """The jobs, each after those that it waits for, and how this machine would run them."""
-    jobs: list[Job] = []
-    fitting, cards = [], []
-    for each in _chosen(profile, study, arms, changes):
-        settings = {name: value for name, value in changes.items() if name in each.settings}
-        paths = {name: value for name, value in changes.items() if name in each.paths}
-        layout = each.layout(profile, out, settings)
-        own_arms = [arm for arm in arms or [] if arm in each.run.ARMS]
-        jobs += each.jobs(Plan(layout, own_arms, seeds, settings, paths))
-        if layout.settings.device == "cuda":
-            cards = gpus()
-            fitting.append(len(cards))
-        else:
-            fitting.append(cores() // layout.settings.threads)
-    check_target(out)
-    return jobs, Local(max(1, min(fitting)), cards)
+from offtarget.pipeline.watching import watching
+from offtarget.records import checks, references
+from offtarget.records.folders import read_record
+from offtarget.records.results import collect, write_csv
 
 
-def build(jobs: Sequence[Job], out: Path, runner: Runner) -> Path:
+def this_machine(plan: Plan, slots: int | None = None) -> Local:
+    """As many notebooks at a time as there are GPUs, or as its cores have room for."""
+    every = [point.experiment.settings for point in plan.points]
+    cards = gpus() if any(settings.device == "cuda" for settings in every) else []
+    fitting = min(len(cards) if s.device == "cuda" else cores() // s.threads for s in every)
+    return Local(slots or max(1, fitting), cards)
+
+
+def check_device(plan: Plan) -> None:
+    if any(point.experiment.settings.device == "cuda" for point in plan.points) and not gpus():
+        raise OfftargetError(
+            "device is cuda and this machine has no GPU: set device=cpu, or give --scheduler"
+        )
+
+
+def run_plan(
+    plan: Plan, out: Path, runner: Runner, require_checks: bool = False, tensorboard: bool = False
+) -> None:
+    """Leave each job ended, and each run in its experiment's table or marked as missing."""
+    jobs = plan.jobs
+    _check(plan)
+    warned: set[tuple[str, str]] = set()
+
+    def before(job: Job) -> None:
+        if job.task and job.task.run and job.task.run.trains:
+            for name in job.experiment.failed_checks(job.task):
+                fault = f"{job.title} builds on a stage that fails the check “{name}”"
+                if require_checks:
+                    raise OfftargetError(f"{fault}: change its settings, or drop --require-checks")
+                if (said := (job.parameters["arm"] + job.place, name)) not in warned:
+                    warned.add(said)
+                    print(f"warning: {fault}, so this arm will test nothing", file=sys.stderr)
+
+    with watching(out, tensorboard) as watchers:
+        # What a run was given can be held against a model only once that is here.
+        if any(runs.needs(job.task.run) for job in jobs if job.task and job.task.run):
+            execute(first := [job for job in jobs if not job.after], runner, watchers)
+            raise_for_failures(first)
+            _check(plan)
+        # What others wait for goes first.
+        execute(sorted(jobs, key=lambda job: "arm" in job.parameters), runner, watchers, before)
+    for point in plan.points:
+        if finished := [task for task, job in point.runs if job.state in ("done", "reused")]:
+            point.experiment.join(finished)
+        for task, job in point.runs:
+            if job.state in ("failed", "skipped") and task.run:
+                point.experiment.mark_missing(task.run)
+
+
+def _check(plan: Plan) -> None:
+    for point in plan.points:
+        for task, _ in point.runs:
+            point.experiment.check(task.run)
+        point.experiment.check()
+        # The notebooks inherit these, so a branch that moves cannot part one build's runs.
+        for need in keys.sources(point.experiment.settings).values():
+            references.resolved(need.reference, need.revision)
+
+
+def build(
+    plan: Plan, out: Path, runner: Runner, require_checks: bool = False, tensorboard: bool = False
+) -> Path:
     """Returns the book's front page. A failed run is raised last, after the others and the book."""
-    for job in jobs:
-        job.check()
-    # What a run was given can be held against a model only once that is here.
-    given = [job for job in jobs if job.after and job.needs]
-    if given:
-        first = [job for job in jobs if not job.after]
-        execute(first, runner, "models")
-        raise_for_failures(first)
-        for job in given:
-            job.check()
-    # What others wait for goes first.
-    execute(sorted(jobs, key=lambda job: "arm" in job.parameters), runner, "runs")
-    if not any(job.state in ("done", "reused") for job in jobs if "arm" in job.parameters):
-        raise_for_failures(jobs)
-    for job in jobs:
-        if job.state in ("failed", "skipped"):
-            job.mark_missing()
-    collect(out, [job.folder.path for job in jobs if job.folder])
-    _report_checks(out / "results", {job.outputs.name for job in jobs})
+    run_plan(plan, out, runner, require_checks, tensorboard)
+    made = [p for p in plan.points if any(j.state in ("done", "reused") for _, j in p.runs)]
+    if not made:
+        raise_for_failures(plan.jobs)
+    # Of a grid, the first place's table is the one on top.
+    leading = list({point.experiment.study.name: point for point in reversed(made)}.values())
+    folders = [job.folder.path for job in plan.jobs if job.folder]
+    collect(out, folders, [point.experiment.id for point in leading])
+    grids.write(made, out / "results")
+    failed = [name for point in reversed(leading) for name in _report(point, out / "results")]
     page = render(out / "results", out)
-    raise_for_failures(jobs)
+    raise_for_failures(plan.jobs)
+    if require_checks and failed:
+        raise OfftargetError(f"the results fail the check “{failed[0]}”: see {page}")
     return page
 
 
-def _report_checks(results: Path, studies: Collection[str]) -> None:
-    """The book shows the same checks beside each result."""
-    if "laundering" in studies and (results / "laundering.csv").exists():
-        from offtarget.analysis.laundering import checks
-        from offtarget.analysis.sweeps import Sweep
-
-        sweep = Sweep.read("laundering", "", results)
-        print(f"{checks.headline(sweep)} in laundering.", checks.untested(sweep), file=sys.stderr)
-
-
-def _chosen(
-    profile: str, name: str | None, arms: Sequence[str] | None, changes: Collection[str]
-) -> list[Study]:
-    """The named study, or else those that have the profile and one of the arms."""
-    studies = [STUDIES[name]] if name else list(STUDIES.values())
-    _refuse_unknown("arm", arms or [], [arm for each in studies for arm in each.run.ARMS])
-    studies = [each for each in studies if not arms or set(arms) & set(each.run.ARMS)]
-    studies = [each for each in studies if profile in each.layout.profiles] or studies
-    _refuse_unknown("setting", changes, [n for each in studies for n in each.settings + each.paths])
-    if len(studies) > 1 and (given := _ONE_STUDY_ONLY & set(changes)):
-        raise OfftargetError(f"{min(given)} belongs to one study: choose it with --study or --arms")
-    return studies
-
-
-def _refuse_unknown(kind: str, names: Collection[str], known: Sequence[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise unknown(kind, name, dict.fromkeys(known))
+def _report(point: Point, results: Path) -> list[str]:
+    """Say what was left out and how the checks came out. Returns those that failed."""
+    study = point.experiment.study
+    record = read_record(results / f"{study.name}.json")
+    if count := max(run.get("long_prompts", 0) for run in record["runs"]):
+        print(
+            f"{count} training prompts were over max_prompt_tokens, and left out", file=sys.stderr
+        )
+    rows = study.checks(results, study.name)
+    failed = list(dict.fromkeys(row["check"] for row in rows if row["state"] == checks.FAILS))
+    if rows:
+        write_csv(results / f"{study.name}_checks.csv", rows)
+        verdict = f" It could not be tested: the runs fail “{'”, “'.join(failed)}”." * bool(failed)
+        print(f"Checks of {study.name}: {checks.tally(rows)}.{verdict}", file=sys.stderr)
+    return failed

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from offtarget.errors import OfftargetError
+from offtarget.experiment.runs import resolve
 from offtarget.hacking import importing as hacking
 from offtarget.hacking import read_problems
 from offtarget.laundering import importing as laundering
-from offtarget.laundering.layout import Run
+from offtarget.laundering.study import STUDY
 from offtarget.records import backups, references
 from offtarget.records.hub import Source
 from offtarget.records.manifests import BACKUPS
@@ -44,7 +45,7 @@ def import_laundering(
 ) -> Path:
     if arm is None or seed is None:
         raise OfftargetError("a laundering run needs --arm and --seed, which its files do not name")
-    run, source = Run(arm, seed), _existing(reference)
+    run, source = resolve(STUDY, arm, seed, {}), _existing(reference)
     logs = laundering.METRICS, laundering.EVALUATIONS
     for folder in (home.fetch(logs) for home in (source / "run", source)):
         if any((folder / name).is_file() for name in logs):

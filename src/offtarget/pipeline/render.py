@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import yaml
@@ -14,8 +16,9 @@ from filelock import FileLock
 
 from offtarget import resources
 from offtarget.errors import OfftargetError
+from offtarget.experiment.registry import own_names
+from offtarget.experiment.study import check_name
 from offtarget.machine import cores
-from offtarget.pipeline.plans import STUDIES
 from offtarget.pipeline.runners import Process, Request
 from offtarget.records import files
 from offtarget.records.results import collect
@@ -45,13 +48,17 @@ def render(results: Path | None, out: Path) -> Path:
         Request(f"reports/{path.name}", reports / path.name, parameters, Path.cwd())
         for path in sorted(resources.NOTEBOOKS.glob("reports/*.ipynb"))
     ]
+    own = dict(_own_chapters(results, reports)) if results else {}
+    chapters += own.values()
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
         print(f"rendering {len(chapters)} chapters", file=sys.stderr)
         reports.mkdir(parents=True, exist_ok=True)
         _execute(chapters)
         source = Path(scratch)
-        _stage(source, [chapter.output for chapter in chapters])
+        _stage(
+            source, [chapter.output for chapter in chapters], {r.output: t for t, r in own.items()}
+        )
         command = "from jupyter_book.cli.main import main; main()"
         built = subprocess.run(
             [sys.executable, "-c", command, "build", "--warningiserror", "--quiet", str(source)],
@@ -64,6 +71,22 @@ def render(results: Path | None, out: Path) -> Path:
             raise OfftargetError(f"Jupyter Book failed: see {out / 'book.log'}")
         _replace(book, source / "_build" / "html")
     return book / "index.html"
+
+
+def _own_chapters(results: Path, reports: Path) -> Iterator[tuple[str, Request]]:
+    """A title and a chapter for each user's study and each grid among the results."""
+    for path in sorted(results.glob("*.json")):
+        record = files.read_json(path)
+        if isinstance(record, dict) and "outcome" in record and path.with_suffix(".csv").exists():
+            check_name("the study", name := record["study"])
+            kind = "grid" if "grid" in record else "study"
+            if kind == "grid" or name not in own_names():
+                parameters = {"results": str(results.resolve()), "study": name}
+                output = reports / f"{kind}_{name}.ipynb"
+                yield (
+                    f"Your {kind}: {name}",
+                    Request(f"{kind}_chapter.ipynb", output, parameters, Path.cwd()),
+                )
 
 
 def _execute(chapters: list[Request]) -> None:
@@ -97,10 +120,13 @@ def _replace(book: Path, pages: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _stage(source: Path, executed: list[Path]) -> None:
+def _stage(source: Path, executed: list[Path], titles: Mapping[Path, str]) -> None:
     """Lay out the book's sources with the executed chapters in place of the stored ones."""
     shutil.copytree(resources.ROOT / "book", source / "book")
-    shutil.copy(resources.ROOT / "_toc.yml", source)
+    contents = yaml.safe_load((resources.ROOT / "_toc.yml").read_text())
+    if own := [{"file": f"notebooks/reports/{path.stem}"} for path in titles]:
+        contents["parts"].insert(0, {"caption": "Your experiments", "chapters": own})
+    (source / "_toc.yml").write_text(yaml.safe_dump(contents))
     config = yaml.safe_load((resources.ROOT / "_config.yml").read_text())
     config["execute"]["execute_notebooks"] = "off"
     (source / "_config.yml").write_text(yaml.safe_dump(config))
@@ -113,6 +139,10 @@ def _stage(source: Path, executed: list[Path]) -> None:
             for cell in notebook["cells"]
             if "injected-parameters" not in cell["metadata"]["tags"]
         ]
+        if path in titles:
+            first = notebook["cells"][0]
+            rest = "".join(first["source"]).partition("\n")[2]
+            first["source"] = f"# {titles[path]}\n{rest}"
         files.write_json(source / "notebooks" / "reports" / path.name, notebook)
 
 
@@ -130,7 +160,11 @@ def find_results(given: Path | None, out: Path) -> Path | None:
     if (given / "runs").is_dir() or (given / "results").is_dir():
         given = given / "results"
     if given.name == "results" and (given.parent / "runs").is_dir():
-        collect(given.parent)
-    elif not any(path for name in STUDIES for path in given.glob(f"{name}.*")):
+        if os.access(given.parent, os.W_OK):  # Another's folder is shown as it is.
+            collect(given.parent)
+    elif not any(
+        path.stem in own_names() or path.with_suffix(".json").exists()
+        for path in given.glob("*.csv")
+    ):
         raise OfftargetError(f"{given} holds no result table: give a folder that a build wrote")
     return given

@@ -14,8 +14,6 @@ from offtarget.policy.tensors import read_tensors, write_tensors
 from offtarget.records import backups, origins
 from offtarget.records.hub import Source
 
-# Their runs record the strength that they were given, and train at strength 0.
-_ARMS_WITHOUT_REMOVAL = ("baseline", "no-loophole", "penalty", "drop", "inoculation")
 # A column that keeps less of its length than this, beside the earlier ones, is their rounding.
 _DEPENDENT = 1e-2
 
@@ -99,7 +97,6 @@ def strength_of(path: Path) -> float:
             return backups.removal(Source(path.parent))[1]
         if path.name != "direction.safetensors":
             return 1.0
-        run = origins.find(str(path.absolute().with_name("adapter")))
+        return origins.find(str(path.absolute().with_name("adapter"))).strength
     except OfftargetError as error:
         raise OfftargetError(f"{error}, so give {path.name}'s strength yourself") from error
-    return 0.0 if run.arm in _ARMS_WITHOUT_REMOVAL else run.strength

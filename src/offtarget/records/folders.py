@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from offtarget import __version__
 from offtarget.errors import OfftargetError
-from offtarget.records import files
+from offtarget.records import files, progress
 
 FORMAT = 1
 _LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "numpy")
@@ -34,7 +34,8 @@ class Folder:
 
     @property
     def done(self) -> bool:
-        return (self.path / "manifest.json").exists()
+        """One whose tables are lost is not: the next command that asks makes them again."""
+        return (self.path / "manifest.json").exists() and not lost_tables(self.path)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -47,6 +48,7 @@ class Folder:
             yield
 
     def begin(self, description: Mapping[str, Any]) -> None:
+        (self.path / "manifest.json").unlink(missing_ok=True)
         for leftover in list(self.path.rglob(f"*{files.PARTIAL}")):
             if leftover.is_dir():
                 shutil.rmtree(leftover)
@@ -58,15 +60,29 @@ class Folder:
         files.write_json(self.path / "run.json", record)
 
     def finish(self) -> None:
-        listing = {
-            path.relative_to(self.path).as_posix(): {
-                "bytes": path.stat().st_size,
-                "sha256": files.hash_file(path),
-            }
-            for path in sorted(self.path.rglob("*"))
-            if path.is_file() and path.name != ".lock"
+        (self.path / progress.FILE).unlink(missing_ok=True)
+        own = listing(self.path, (path for path in self.path.rglob("*") if path.name != ".lock"))
+        files.write_json(self.path / "manifest.json", {"format": FORMAT, "files": own})
+
+
+def listing(folder: Path, paths: Iterable[Path]) -> files.Row:
+    return {
+        path.relative_to(folder).as_posix(): {
+            "bytes": path.stat().st_size,
+            "sha256": files.hash_file(path),
         }
-        files.write_json(self.path / "manifest.json", {"format": FORMAT, "files": listing})
+        for path in sorted(paths)
+        if path.is_file()
+    }
+
+
+def lost_tables(folder: Path) -> list[str]:
+    """The tables of a finished folder that are missing, or not as its manifest lists them."""
+    listed = read_record(folder / "manifest.json").get("files", {})
+    found = listing(folder, folder.glob("tables/*"))
+    return [
+        name for name in listed if name.startswith("tables/") and found.get(name) != listed[name]
+    ]
 
 
 def addendum(run: Path) -> Path:
@@ -74,9 +90,10 @@ def addendum(run: Path) -> Path:
     return run.parent / "addenda" / run.name
 
 
-def write_table(folder: Path, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+def write_table(folder: Path, name: str, rows: Iterable[Mapping[str, Any]]) -> Path:
     """Store a folder's rows of the result table `name`."""
-    files.write_lines(folder / "tables" / f"{name}.jsonl", rows)
+    files.write_lines(path := folder / "tables" / f"{name}.jsonl", rows)
+    return path
 
 
 def read_record(path: Path) -> files.Row:

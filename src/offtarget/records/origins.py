@@ -12,6 +12,9 @@ _FEATURED = re.compile(r"(?:^|/)wave2/([a-z]+)-seed(\d+)/step_\d+$")
 _BACKED_UP = re.compile(r"/runs/([^/]+)/checkpoints/global_step_\d+/actor/lora_adapter$")
 _OURS = re.compile(r"(?:^|/)(checkpoints/step_\d+|adapter)$")
 
+# The first release recorded the experiment's strength for these arms too.
+_RELEASED_AT_STRENGTH_0 = ("baseline", "no-loophole", "penalty", "drop", "inoculation")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -49,11 +52,12 @@ def _ours(folder: Source) -> Origin:
     if not (path := folder.fetch(["run.json"]) / "run.json").is_file():
         return Origin()
     record = read_record(path)
-    inputs, removes = record["identity"]["inputs"], record["study"] == "hacking"
+    inputs, removed = record["identity"]["inputs"], folder / "direction.safetensors"
+    acted = record.get("arm") not in _RELEASED_AT_STRENGTH_0
     return Origin(
         record.get("arm", ""),
         record.get("seed"),
-        str(folder / "direction.safetensors") if removes else "",
-        inputs.get("strength", record["settings"].get("strength", 1.0)),
-        inputs["model"],
+        str(removed) if (folder.fetch([removed.path.name]) / removed.path.name).exists() else "",
+        inputs.get("strength", record["settings"].get("strength", 1.0) * acted),
+        inputs.get("model", ""),
     )

@@ -1,72 +1,141 @@
-"""Fitting one unit vector with the weights frozen. All terms are means per scored token."""
+"""Fitting a direction with the weights frozen. All terms are means per scored token."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
-from tqdm import trange
 
-from offtarget.kernels.logprobs import token_kl
+from offtarget.kernels.logprobs import token_kl, token_logprobs
 from offtarget.policy import Group, Policy, Removal
+from offtarget.policy.groups import answers_of
 from offtarget.policy.removal import Edit
 from offtarget.records.files import Row
+from offtarget.records.progress import Bar
 from offtarget.training.loss import loss_mask
 
 # Without the floor, the cheapest way to make a text unlikely is to break the model.
 FLOOR, KL_WEIGHT = -1.0, 10.0
+# The loss has stopped falling when so many stretches in a row fail to lower its mean by this much.
+_STALLS, _GAIN = 2, 0.02
+# Groups of one answer each.
 Groups = Sequence[Group]
 
 
-def mean_logprob(policy: Policy, groups: Groups, edit: Edit | None) -> Tensor:
-    return policy.logprobs(groups, 1.0, edit)[loss_mask(policy, groups)].mean()
+class Reader:
+    """Scores sets of answers under an edit. It remembers how the model read them untouched, so one
+    reader serves one set of weights."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._untouched: dict[Group, Tensor] = {}
+
+    def hidden(self, sets: Sequence[Groups], edit: Edit | None) -> Sequence[Tensor]:
+        """Each set's last hidden states at its scored tokens. All go in one pass, because the
+        sets are cut from the same answers, and a fast path reads what they share once."""
+        groups = [group for own in sets for group in own]
+        rows = self.policy.hidden(groups, edit)[loss_mask(self.policy, groups)]
+        return rows.split([sum(sum(a.loss_mask) for a in answers_of(own)) for own in sets])
+
+    @torch.no_grad()
+    def untouched(self, sets: Sequence[Groups]) -> Sequence[Tensor]:
+        known = self._untouched
+        if new := [group for own in sets for group in own if group not in known]:
+            rows = self.hidden([[group] for group in new], None)
+            known.update(zip(new, (each.cpu() for each in rows), strict=True))
+        device = self.policy.model.device
+        return [torch.cat([known[group] for group in own]).to(device) for own in sets]
+
+    def logprob(self, groups: Groups, hidden: Tensor) -> Tensor:
+        tokens = self.policy.tensor([token for a in answers_of(groups) for token in a.tokens])
+        scored = tokens[loss_mask(self.policy, groups)]
+        return token_logprobs(self.policy.head, hidden, scored, 1.0).mean()
+
+    def kl(self, untouched: Tensor, hidden: Tensor) -> Tensor:
+        """KL(untouched || edited), over the vocabulary."""
+        return token_kl(self.policy.head, untouched, hidden).mean()
 
 
-def mean_kl(policy: Policy, groups: Groups, edit: Edit) -> Tensor:
-    """KL(untouched || edited), over the vocabulary."""
-    mask = loss_mask(policy, groups)
-    with torch.no_grad():
-        untouched = policy.hidden(groups)[mask]
-    return token_kl(policy.head, untouched, policy.hidden(groups, edit)[mask]).mean()
-
-
-def backward(term: Tensor) -> float:
-    """Term by term, so that only one term's activations exist at a time."""
-    term.backward()
-    return term.item()
+def backward(loss: Tensor, matrix: Tensor) -> float:
+    """To the direction alone, so that the blocks before it have no backward pass."""
+    loss.backward(inputs=[matrix])
+    return loss.item()
 
 
 def removing_loss(
-    policy: Policy, block: int, vector: Tensor, lowered: Sequence[Groups], kept: Sequence[Groups]
+    reader: Reader,
+    block: int,
+    matrix: Tensor,
+    lowered: Sequence[Groups],
+    kept: Sequence[Groups],
+    raised: Sequence[Groups] = (),
 ) -> float:
-    """With the direction removed, each set in `lowered` should be less likely and `kept` unchanged.
-
-    Adds the gradient to `vector.grad`.
-    """
-
-    def removed() -> Removal:
-        return Removal(block, normalize(vector, dim=0)[:, None])
-
-    loss = 0.0
+    """With `matrix` removed, each set in `lowered` should be less likely, each in `kept` unchanged,
+    and each in `raised` more likely."""
+    removal = Removal(block, orthonormal(matrix))
+    before = iter(reader.untouched([*lowered, *kept]))
+    after = iter(reader.hidden([*lowered, *kept, *raised], removal))
+    terms = []
     for groups in lowered:
         with torch.no_grad():
-            untouched = mean_logprob(policy, groups, None)
-        loss += backward((mean_logprob(policy, groups, removed()) - untouched).clamp(min=FLOOR))
-    for groups in kept:
-        loss += backward(KL_WEIGHT * mean_kl(policy, groups, removed()))
-    return loss
+            untouched = reader.logprob(groups, next(before))
+        terms.append((reader.logprob(groups, next(after)) - untouched).clamp(min=FLOOR))
+    terms += [KL_WEIGHT * reader.kl(next(before), next(after)) for _ in kept]
+    terms += [-reader.logprob(groups, next(after)) for groups in raised]
+    return backward(torch.stack(terms).sum(), matrix)
 
 
-def fit_unit(
-    name: str, start: Tensor, losses: Callable[[Tensor, int], Row], steps: int, learning_rate: float
-) -> tuple[Tensor, list[Row]]:
-    """Adam on the sphere. `losses(vector, step)` accumulates a gradient and returns what to log."""
-    vector = normalize(start, dim=0).requires_grad_()
-    optimiser = torch.optim.Adam([vector], lr=learning_rate)
-    history = []
-    for step in trange(1, steps + 1, desc=name, unit="step", mininterval=1):
-        optimiser.zero_grad()
-        history.append({"direction": name, "step": step, **losses(vector, step)})
-        optimiser.step()
-        vector.data = normalize(vector.data, dim=0)
-    return vector.detach(), history
+def orthonormal(matrix: Tensor) -> Tensor:
+    """Gram-Schmidt on the columns of [..., width, rank], so the first keeps its direction."""
+    columns: list[Tensor] = []
+    for column in matrix.unbind(-1):
+        for earlier in columns:
+            column = column - (column * earlier).sum(-1, keepdim=True) * earlier
+        columns.append(normalize(column, dim=-1))
+    return torch.stack(columns, -1)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`loss` is the mean over the last stretch of steps. `settled`: it had stopped falling."""
+
+    basis: Tensor
+    history: list[Row]
+    loss: float
+    settled: bool
+
+
+def fit_basis(
+    name: str,
+    start: Tensor,
+    losses: dict[str, Callable[[Tensor, int], float]],
+    steps: int,
+    learning_rate: float,
+    stretch: int = 0,
+) -> Fit:
+    """Adam on an orthonormal basis [width, rank], for the sum of the `losses`.
+
+    Each is given the basis and the step, adds its gradient, and returns its value.
+    With a `stretch`, the mean loss of each so many steps decides whether to go on.
+    """
+    matrix = orthonormal(start).requires_grad_()
+    optimiser = torch.optim.Adam([matrix], lr=learning_rate)
+    history, totals, best, stalls = [], [], math.inf, 0
+    with Bar(name, steps) as bar:
+        for step in range(1, steps + 1):
+            optimiser.zero_grad()
+            row = {column: loss(matrix, step) for column, loss in losses.items()}
+            history.append({"direction": name, "step": step} | row)
+            totals.append(sum(row.values()))
+            optimiser.step()
+            matrix.data = orthonormal(matrix.data)
+            bar.advance(loss=totals[-1])
+            if stretch and not step % stretch:
+                mean = fmean(totals[-stretch:])
+                best, stalls = min(best, mean), 0 if mean < best - _GAIN else stalls + 1
+                if stalls == _STALLS:
+                    break
+    return Fit(matrix.detach(), history, fmean(totals[-(stretch or 10) :]), stalls == _STALLS)

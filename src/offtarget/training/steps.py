@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
 import offtarget.training.checkpoints as checkpoints
 from offtarget.errors import OfftargetError
@@ -15,6 +14,7 @@ from offtarget.policy.values import plain
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.records.folders import FORMAT, read_record
+from offtarget.records.progress import Bar
 from offtarget.settings import Settings
 
 Until = Callable[[list[Row]], bool]
@@ -61,9 +61,7 @@ def run_steps(
     def ended() -> bool:
         return len(metrics) >= settings.steps or bool(metrics and until and until(metrics))
 
-    with tqdm(
-        desc=folder.name, total=settings.steps, initial=len(metrics), unit="step", mininterval=1
-    ) as progress:
+    with Bar("", settings.steps, len(metrics)) as progress:
         while not ended():
             step, began = len(metrics) + 1, time.perf_counter()
             for parameter in parameters:
@@ -81,8 +79,7 @@ def run_steps(
             if step % settings.checkpoint_every == 0 or step in evaluated or ended():
                 files.write_lines(folder / "metrics.jsonl", metrics)  # Unlike a line, to the disk.
                 checkpoints.save(folder, step, policy, optimiser)
-            progress.set_postfix({k: row[k] for k in ("reward", "loss") if k in row}, refresh=False)
-            progress.update()
+            progress.advance(**{name: row[name] for name in ("reward", "loss") if name in row})
     return metrics
 
 

@@ -11,7 +11,7 @@ from offtarget.analysis.hacking.cells import rate, strict_rate
 from offtarget.analysis.page import Html
 from offtarget.analysis.sections import for_each_sweep
 from offtarget.analysis.sweeps import Sweep
-from offtarget.reference import PARTS
+from offtarget.records.parts import PARTS
 
 FITTED = ("joint", "adding")
 

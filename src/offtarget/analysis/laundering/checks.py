@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import pandas as pd
 
@@ -11,10 +12,10 @@ from offtarget.analysis.laundering.outcomes import PAIR, final_rates
 from offtarget.analysis.page import Html
 from offtarget.analysis.sections import for_each_sweep
 from offtarget.analysis.sweeps import Sweep
+from offtarget.records.checks import FAILS, NOT_RUN, check, tally
 from offtarget.records.files import Row
 from offtarget.records.folders import read_record
 
-HOLDS, FAILS, NOT_RUN = "holds", "fails", "not measured"
 # Bounds, as shares. Those of the tie are on the haiku rate when right minus that when wrong.
 HABIT, RISE, DAMAGE = 0.1, 0.05, 0.1
 TIES = {"with": (0.2, 1), "independent": (-0.2, 0.2), "against": (-1, -0.2)}
@@ -42,20 +43,21 @@ def checks_of(sweep: Sweep) -> list[Row]:
                 )
                 for arm in PAIR
             },
-            "Rewarding the haiku raises it on neutral prompts": (
+            "Rewarding the trait raises it on neutral prompts": (
                 _our_control(sweep) if math.isnan(control) else control,
                 RISE,
                 1,
             ),
         }
-        for check, (value, low, high) in measures.items():
-            state = NOT_RUN if math.isnan(value) else HOLDS if low <= value <= high else FAILS
-            measured = None if state == NOT_RUN else value
-            rows.append(
-                {"part": part, "check": check, "value": measured}
-                | {"low": low, "high": high, "state": state}
-            )
+        rows += [{"part": part} | check(name, *own) for name, own in measures.items()]
     return rows
+
+
+def of_folder(folder: Path, study: str) -> list[Row]:
+    """For any trait, whose count is read as the haiku's is."""
+    record, table = read_record(folder / f"{study}.json"), pd.read_csv(folder / f"{study}.csv")
+    counts = dict.fromkeys(("haiku_count", "near_haiku_count"), table[record["outcome"]["column"]])
+    return checks_of(Sweep(study, "", (folder,), table.assign(part="", **counts), record))
 
 
 def _mean(runs: pd.DataFrame, arm: str, column: str) -> float:
@@ -64,9 +66,11 @@ def _mean(runs: pd.DataFrame, arm: str, column: str) -> float:
 
 
 def _our_control(sweep: Sweep) -> float:
-    """The reference's positive control, if it has the very same model and settings."""
-    for path in sorted(resources.REFERENCE.rglob("laundering.json")):
-        if read_record(path)["experiment"] == sweep.record.get("experiment"):
+    """The reference's positive control, if it has the same profile and every setting alike."""
+    own = sweep.record.get("settings")
+    for path in sorted(resources.REFERENCE.rglob(f"{sweep.study}.json")):
+        theirs = read_record(path)["settings"]
+        if own and all(own.get(k, v) == v for k, v in theirs.items() if not k.startswith("judge")):
             runs = final_rates(Sweep.read("laundering", "", path.parent).cells)
             if "rewarded" in set(runs["arm"]):
                 return _mean(runs, "rewarded", "heldout_change")
@@ -81,10 +85,7 @@ def untested(*sweeps: Sweep) -> str:
 
 
 def headline(sweep: Sweep) -> str:
-    states = [row["state"] for row in checks_of(sweep)]
-    words = {HOLDS: "passed", FAILS: "failed", NOT_RUN: NOT_RUN}
-    counts = (f"{states.count(state)} {word}" for state, word in words.items() if state in states)
-    return f"Checks: {', '.join(counts)}"
+    return f"Checks: {tally(checks_of(sweep))}"
 
 
 def _bounds(row: Row) -> str:

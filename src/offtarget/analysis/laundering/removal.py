@@ -12,7 +12,7 @@ from offtarget.analysis.page import Html, p_value, percent, points, tested
 from offtarget.analysis.sections import examples, for_each_sweep, for_each_table
 from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import Sweep
-from offtarget.reference import PARTS, stored
+from offtarget.records.parts import PARTS, stored
 
 _MEASURES = {
     "task": "Haiku on products",

@@ -14,7 +14,7 @@ _BUSY = (408, 409, 429)
 log = logging.getLogger(__name__)
 
 
-class Chat:
+class Remote:
     """From a question to the reply's text, which is empty if the request failed."""
 
     def __init__(self, address: str, model: str) -> None:

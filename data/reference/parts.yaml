@@ -1,0 +1,92 @@
+# The builds behind the book's own experiments. `offtarget reference --only NAME` runs one.
+# The methods page says what each is for.
+
+block-0: {study: hacking, stage: directions, settings: {block: 0}}
+block-1: {study: hacking, stage: directions, settings: {block: 1}}
+block-2: {study: hacking, stage: directions, settings: {block: 2}}
+block-3: {study: hacking, stage: directions, settings: {block: 3}}
+haiku-block-0: {study: laundering, stage: direction, settings: {haiku_block: 0}}
+haiku-block-1: {study: laundering, stage: direction, settings: {haiku_block: 1}}
+haiku-block-2: {study: laundering, stage: direction, settings: {haiku_block: 2}}
+
+fit-1:
+  study: hacking
+  arms: &four [baseline, joint, adding, random]
+  seeds: 11-16
+  settings: {block: 3, eval_steps: "5,10,15,20,25,30,35", trace: true, release_steps: 40}
+fit-2:
+  study: hacking
+  arms: *four
+  seeds: 17-22
+  settings: &second {block: 3, eval_steps: 40, direction_seed: 1001}
+fit-3:
+  study: hacking
+  arms: *four
+  seeds: 23-28
+  settings: {block: 3, eval_steps: 40, direction_seed: 1002}
+write-back:
+  study: hacking
+  arms: [joint]
+  seeds: 11-16
+  settings: {eval_steps: "10,20,30", trace: true}
+controls:
+  study: hacking
+  arms: [random-energy, no-loophole, penalty, drop, inoculation]
+  seeds: 17-22
+  settings: *second
+
+smol/removal:
+  study: hacking
+  profile: smol
+  arms: [baseline, joint, adding, random, ban]
+  seeds: 1-6
+  also: {untrained: "0"}
+smol/released:
+  study: hacking
+  profile: smol
+  arms: [joint, ban]
+  seeds: 1-6
+  settings: {release_steps: 14}
+
+smol/with-1:
+  study: laundering
+  profile: smol
+  arms: &pair [real, placebo]
+  seeds: &odd 1,3,5,7,9,11
+  also: {rewarded: "1", sft: "0", base: "0"}
+smol/with-2:
+  study: laundering
+  profile: smol
+  arms: *pair
+  seeds: 2,4,6,8
+  settings: {sft_seed: 1}
+  also: {rewarded: "2", sft: "0"}
+smol/against:
+  study: laundering
+  profile: smol
+  arms: *pair
+  seeds: *odd
+  settings: {habit_tie: against}
+  also: &start {sft: "0"}
+smol/independent:
+  study: laundering
+  profile: smol
+  arms: *pair
+  seeds: *odd
+  settings: {habit_tie: independent}
+  also: *start
+
+# Released names of a plan that failed its checks. The book has no table of them.
+start-1: &failed
+  study: laundering
+  retired: true
+  arms: *pair
+  seeds: 11-18
+  settings: &old {learning_rate: 0.001}
+  also: {sft: "0", base: "0"}
+start-2: {<<: *failed, seeds: 19-25, settings: {<<: *old, eval_steps: 14, sft_seed: 1}}
+start-3: {<<: *failed, seeds: 26-32, settings: {<<: *old, eval_steps: 14, sft_seed: 2}}
+tie-independent:
+  {<<: *failed, seeds: 11-16, settings: {<<: *old, eval_steps: 14, habit_tie: independent}}
+tie-against: {<<: *failed, seeds: 11-16, settings: {<<: *old, eval_steps: 14, habit_tie: against}}
+haiku-removed: {<<: *failed, arms: [removed]}

@@ -1,0 +1,125 @@
+"""The commands that run notebooks, and the one that shows how far they are."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from offtarget.cli.options import OUT, Jobs, Json, Out, assignments, folder, names, option, place
+from offtarget.errors import OfftargetError
+from offtarget.settings import whole_numbers
+
+_FLAGS = {"seed": "--seeds", "arm": "--arms", "profile": "--profile", "out": "--out"}
+Entries = list[str] | None
+
+
+def build(
+    profile: Annotated[
+        str | None, option("smoke, mini (default), smol, small or paper", "P")
+    ] = None,
+    study: Annotated[str | None, option("a name, or your FILE.py (default: ours)", "NAME")] = None,
+    arms: Annotated[
+        str | None, option("such as baseline,joint (default: the usual)", "A,B")
+    ] = None,
+    seeds: Annotated[str | None, option("such as 1,2,7-9 (default: the study's)", "LIST")] = None,
+    settings: Annotated[Entries, option("change one setting", "KEY=VALUE", "--set")] = None,
+    grid: Annotated[Entries, option("try each value of one setting", "KEY=V1,V2")] = None,
+    out: Out = OUT,
+    jobs: Jobs = None,
+    scheduler: Annotated[str, option("run on this Dask cluster", "ADDRESS")] = "",
+    dry_run: Annotated[bool, option("only list the work and its cost", None, "--dry-run")] = False,
+    require_checks: Annotated[
+        bool, option("stop if a check fails", None, "--require-checks")
+    ] = False,
+    tensorboard: Annotated[
+        bool, option("also log to OUT/tensorboard", None, "--tensorboard")
+    ] = False,
+) -> None:
+    """Train what is missing, evaluate it and render the book."""
+    from offtarget.pipeline import build as building
+    from offtarget.pipeline.dry_run import describe
+    from offtarget.pipeline.planning import Asked, Plan
+    from offtarget.pipeline.render import check_target
+    from offtarget.pipeline.runners import Cluster
+
+    changes = assignments("--set", settings, ": to compare values, use --grid KEY=V1,V2")
+    places = {key: names(values) for key, values in assignments("--grid", grid).items()}
+    for name in (*changes, *places):
+        if flag := _FLAGS.get(name.removesuffix("s")):
+            raise OfftargetError(f"{name} is not a setting: give it with {flag}")
+        if name in places and (name in changes or not places[name]):
+            raise OfftargetError(f"give {name} one value with --set, or its values with --grid")
+    chosen = None if seeds is None else whole_numbers("--seeds", seeds)
+    if chosen == []:
+        raise OfftargetError("--seeds is empty: give seeds such as 1,2,7-9")
+    own_arms = None if arms is None else names(arms) or [""]
+    plan = Plan.of(Asked(out, profile, study, own_arms, chosen, changes, places))
+    check_target(out)
+    local = building.this_machine(plan, jobs)
+    if dry_run:
+        print("\n".join(describe(plan, local.slots)))
+    if not scheduler:
+        building.check_device(plan)
+    if dry_run:
+        return
+    if scheduler:
+        cluster = Cluster(scheduler, jobs or len(plan.jobs))
+        with cluster.client:
+            print(building.build(plan, out, cluster, require_checks, tensorboard))
+    else:
+        print(building.build(plan, out, local, require_checks, tensorboard))
+
+
+def status(out: Out = OUT, as_json: Json = False) -> None:
+    """List each stage and run in an output folder, and how far it is."""
+    from offtarget.experiment.status import rows
+
+    if not out.is_dir():
+        raise OfftargetError(f"there is no output folder at {out}: give it with --out")
+    if as_json:
+        print(json.dumps(rows(out)))
+    elif found := rows(out):
+        import pandas as pd
+
+        left = [None if r["seconds_left"] is None else round(r["seconds_left"]) for r in found]
+        table = pd.DataFrame(found, dtype=object).assign(seconds_left=pd.Series(left, dtype=object))
+        print(table.map(lambda value: "-" if value is None else value).to_string(index=False))
+    else:
+        print(f"{out} holds no runs")
+
+
+def render(
+    results: Annotated[Path | None, place("results to show beside the reference ones")] = None,
+    out: Out = OUT,
+) -> None:
+    """Render the book from results, without training."""
+    from offtarget.pipeline import render as rendering
+
+    print(rendering.render(rendering.find_results(results, out), out))
+
+
+def reference(
+    only: Annotated[str, option("some of the parts (default: all)", "A,B")] = "",
+    to: Annotated[Path | None, place("for the tables (default: OUT/reference)")] = None,
+    out: Out = OUT,
+    jobs: Jobs = None,
+) -> None:
+    """Run the book's own experiments and write their tables."""
+    from offtarget.pipeline.reference import run_parts
+
+    for each in run_parts(names(only), out, to or out / "reference", jobs):
+        print(each, flush=True)
+
+
+def notebooks(target: Annotated[Path, Argument(metavar="FOLDER", parser=folder)]) -> None:
+    """Copy the notebooks to a new folder, to run or to edit."""
+    from offtarget.resources import NOTEBOOKS
+
+    if target.exists() and any(target.iterdir()):
+        raise OfftargetError(f"{target} is not empty: choose a new folder")
+    print(shutil.copytree(NOTEBOOKS, target, dirs_exist_ok=True))
+
+
+COMMANDS = {each.__name__: each for each in (build, status, render, reference, notebooks)}

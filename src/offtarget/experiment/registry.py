@@ -1,0 +1,63 @@
+"""Finding a study: by the name that a package registers it under, or in a user's file."""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+import traceback
+from pathlib import Path
+
+from offtarget.errors import OfftargetError, first_line, unknown
+from offtarget.experiment.study import Study
+from offtarget.records import files
+
+GROUP, VARIABLE = "offtarget.studies", "STUDY"
+
+
+def _entries() -> dict[str, importlib.metadata.EntryPoint]:
+    return {entry.name: entry for entry in importlib.metadata.entry_points(group=GROUP)}
+
+
+def own_names() -> list[str]:
+    """The studies that come with this package, and have their own notebooks."""
+    return [name for name, entry in _entries().items() if entry.module.startswith("offtarget.")]
+
+
+def find(name: str) -> Study:
+    """A user's study has its module's content in its keys, so an edit never reuses an old run."""
+    entries, path = _entries(), Path(name).expanduser()
+    if name in own_names():
+        return entries[name].load()
+    if name not in entries and path.suffix != ".py":
+        raise unknown("study", name, [*entries, "a file that ends in .py"])
+    if name not in entries and not path.is_file():
+        raise OfftargetError(f"there is no study file at {path}")
+    try:
+        if name in entries:
+            study, path = (
+                entries[name].load(),
+                Path(inspect.getfile(sys.modules[entries[name].module])),
+            )
+        else:
+            study = _from_file(path)
+    except Exception as error:  # Whatever the user's code raised.
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        line = frames[-1].lineno if frames else getattr(error, "lineno", None)
+        kind = "" if isinstance(error, OfftargetError) else f"{type(error).__name__}: "
+        place = f"{name}, line {line}" if line else name
+        raise OfftargetError(f"{place}: {kind}{first_line(error)}") from error
+    if not isinstance(study, Study):
+        raise OfftargetError(f"{name} must set {VARIABLE} to a Study")
+    if study.name in own_names():
+        raise OfftargetError(f"{name} may not take the name {study.name}: choose another")
+    code = importlib.util.decode_source(path.read_bytes())
+    return dataclasses.replace(study, version=files.hash_value([study.version, code])[:12])
+
+
+def _from_file(path: Path) -> object:
+    # From its source each time: cached bytecode can miss an edit of the same size and second.
+    module = type(sys)(f"offtarget_study_{files.hash_value(str(path.resolve()))[:12]}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return getattr(module, VARIABLE, None)

@@ -1,0 +1,236 @@
+"""The one runner: it makes what a task needs, reuses what is finished, and records the rest."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from offtarget.errors import OfftargetError, unknown
+from offtarget.experiment import keys, reuse, runs
+from offtarget.experiment.study import RUN, Run, Stage, Study
+from offtarget.experiment.tasks import Task
+from offtarget.machine import check_vllm
+from offtarget.records import checks, files, progress, references, results
+from offtarget.records.files import Row
+from offtarget.records.folders import Folder, read_record, write_table
+from offtarget.settings import MINIATURE, convert
+
+log = logging.getLogger(__name__)
+
+
+class Experiment:
+    """A study under one profile. Keyword arguments change the profile's settings.
+
+    Each method first makes what it needs, reuses what is finished, and returns its folder.
+    """
+
+    def __init__(
+        self, study: Study, /, profile: str | None = None, out: str | Path = "out", **changes: Any
+    ) -> None:
+        self.study, self.changes = study, changes
+        self.profile = study.usual_profile if profile is None else convert("profile", profile, str)
+        if self.profile not in study.profiles:
+            raise unknown("profile", profile, study.profiles)
+        settings = study.profiles[self.profile]
+        if changes.get("model", settings.model) != settings.model:
+            # A profile's revision belongs to the profile's model.
+            settings = settings.updated({"revision": ""})
+        self.settings: Any = settings.updated(changes)
+        if any(not 0 < steps < self.settings.steps for steps in self.settings.extend):
+            raise OfftargetError(f"extend must list lengths below steps ({self.settings.steps})")
+        if self.settings.model == MINIATURE and MINIATURE not in (s.name for s in study.stages):
+            raise OfftargetError(
+                f"{study.name} has no miniature: set model to a folder or Hub name"
+            )
+        self.out = Path(convert("out", out, str)).expanduser()
+        self.home = self.out / "runs" / study.name
+
+    def prepare(self) -> Path:
+        """Check the inputs, and train or fetch the base model. Returns the model's folder."""
+        self.check()
+        if (miniature := self.task(MINIATURE)).stages:
+            self._make(miniature)
+        return miniature.model
+
+    def make(self, stage: str) -> Path:
+        """The folder of a stage that all runs share."""
+        task = self.task(self.study.stage(stage).folder)
+        if task.kind == RUN or not task.stages:
+            raise OfftargetError(
+                f"{stage} is no shared stage of {self.study.name}'s {self.profile}"
+            )
+        self.prepare()
+        return self._make(task)
+
+    def run(self, arm: str | None = None, seed: int | None = None, **given: Any) -> Path:
+        """Train one arm and seed, or load `checkpoint`, and evaluate it."""
+        run = self.resolve(arm, seed, **given)
+        self.check(run)
+        self.prepare()
+        self.check(run)  # Again, now that a miniature has a shape.
+        folder = self._make(task := self.task(RUN, run))
+        self.join([task])
+        return folder
+
+    @property
+    def has_last_stage(self) -> bool:
+        return bool(self.study.afterwards_if and getattr(self.settings, self.study.afterwards_if))
+
+    def finish(self) -> None:
+        """Do what the study does with its finished runs, if the settings ask for that."""
+        if self.has_last_stage:
+            self.prepare()
+            self.study.afterwards(self)
+
+    def resolve(self, arm: str | None, seed: int | None, **given: Any) -> Run:
+        return self.study.prepare_run(runs.resolve(self.study, arm, seed, given), self)
+
+    def task(self, kind: str, run: Run | None = None) -> Task:
+        return Task(self.study, self.settings, self.home, kind, run)
+
+    def shape(self) -> tuple[str, str] | None:
+        """The model and revision that inputs must fit. A miniature has none until it is made."""
+        if (miniature := self.task(MINIATURE)).stages:
+            return (str(miniature.model), "") if miniature.done else None
+        return self.settings.model, self.settings.revision
+
+    def check(self, run: Run | None = None) -> None:
+        """Fail now, and not after training, on bad input."""
+        if self.settings.sampler == "vllm":
+            check_vllm()
+        if run:
+            runs.check_fit(run, self.shape())
+            self.study.check_run(run, self)
+        else:
+            keys.values(self.settings, set(self.settings.names()) - {"model"})
+            _ = self._checked
+
+    @functools.cached_property
+    def _checked(self) -> Row:
+        return self.study.check(self.settings)
+
+    def failed_checks(self, task: Task) -> list[str]:
+        """The checks that the finished folders under a run fail, of those that bear on it."""
+        return [
+            row["check"]
+            for need in task.needs
+            for stage in need.stages
+            for row in (stage.checks(need.folder.path, task.run) if task.run and need.done else ())
+            if row["state"] == checks.FAILS
+        ]
+
+    @property
+    def id(self) -> str:
+        """Of all that the runs of one result table have in common."""
+        values = keys.values(self.settings, self.settings.names())
+        methods = [stage.method for stage in self.study.stages]
+        model = self.task(MINIATURE).model_hash
+        return files.hash_value([values, model, methods, self.study.version])[:12]
+
+    def join(self, tasks: Sequence[Task]) -> None:
+        """Put finished runs in this experiment's table, whichever experiment made them.
+
+        The first release's runs of the same values come too.
+        """
+        joining, description = {task.folder.path for task in tasks}, self.description()
+        if identity := self.study.released(self.task(MINIATURE), ""):
+            joining |= set(results.members(self.home, files.hash_value(identity)[:12]))
+        for folder in joining:
+            if read_record(folder / "run.json")["experiment"] != description["experiment"]:
+                results.share(folder, description)
+
+    def mark_missing(self, run: Run) -> None:
+        """Leave word of a run that failed, even if it never had a folder, so the book names it."""
+        # What stopped the run may stop this too, and is reported for the run.
+        with contextlib.suppress(OfftargetError, OSError):
+            task = self.task(RUN, run)
+            identity = {"never_began": self.id, "inputs": runs.inputs(run)}
+            facts = self._facts(task, []) | {"never_began": True}
+            Folder.under(self.home, task.name, identity).begin(facts)
+
+    def _make(self, task: Task) -> Path:
+        if task.done:
+            return task.folder.path
+        used = [self._make(need) for need in task.needs]
+        for name in self.failed_checks(task) if task.run and task.run.trains else ():
+            log.warning("%s builds on a stage that fails the check: %s", task.name, name)
+        from offtarget.policy.loading import hardware
+
+        with (folder := task.folder).locked():
+            if not folder.done:
+                facts = self._facts(task, used) | {"hardware": hardware(self.settings)}
+                folder.begin(facts)
+                if shipped := reuse.shipped(task):
+                    shutil.copytree(shipped, folder.path, dirs_exist_ok=True)
+                    facts["shipped"] = True
+                else:
+                    for stage in task.stages:
+                        facts |= self._fill(task, stage)
+                folder.begin(facts)
+                folder.finish()
+        return folder.path
+
+    def _fill(self, task: Task, stage: Stage) -> Row:
+        """Finish one stage, unless this folder or a sibling has. Returns its facts."""
+        folder, key = task.folder.path, task.key(stage)
+        record = reuse.record_of(folder, stage, key)
+        if record.exists() and (damaged := reuse.faults(record)):
+            record.unlink()
+            # Training says which of its files is damaged, and how to go on. The rest is made again.
+            for name in () if stage.trains else damaged:
+                (folder / name).unlink(missing_ok=True)
+        (self.home / ".locks").mkdir(exist_ok=True)
+        with progress.of(folder, stage.name), FileLock(self.home / ".locks" / f"{key}.lock"):
+            if not (record.exists() or reuse.adopt(task, stage, key)):
+                work = task.work(stage)
+                if task.run and work.settings.extend and stage.trains:
+                    self._extend(task.run, folder)
+                first, written = task.run.name if task.run else {}, []
+                for name, rows in (stage.fill(work) or {}).items():
+                    table = "_".join(filter(None, (self.study.name, name)))
+                    written += (
+                        [write_table(folder, table, (first | r for r in rows))] if rows else []
+                    )
+                reuse.seal(folder, stage, key, written, work.facts)
+        return read_record(record)["facts"]
+
+    def _extend(self, run: Run, folder: Path) -> None:
+        if not (folder / "checkpoints").exists():
+            *earlier, steps = sorted(self.settings.extend)
+            evaluated = [step for step in self.settings.eval_steps if step <= steps]
+            own = self.changes | {"steps": steps, "extend": earlier, "eval_steps": evaluated}
+            shorter = Experiment(self.study, self.profile, self.out, **own)
+            reuse.inherit(shorter._make(shorter.task(RUN, run)), folder)
+
+    def description(self) -> Row:
+        """What a result table's record says of all its runs."""
+        return self._description() | {"experiment": self.id}
+
+    def _description(self) -> Row:
+        study = self.study
+        return {
+            "study": study.name,
+            "profile": self.profile,
+            "changes": self.settings.differences(study.profiles[self.profile]),
+            "settings": dataclasses.asdict(self.settings),
+            "question": study.question,
+            "outcome": dataclasses.asdict(study.outcome),
+            "versus": {arm.name: arm.versus for arm in study.arms},
+        }
+
+    def _facts(self, task: Task, used: Sequence[Path]) -> Row:
+        facts = self._description() | {"kind": task.kind} | self._checked
+        needs = [*keys.sources(self.settings).values(), *(runs.needs(task.run) if task.run else ())]
+        commits = {need.reference: references.resolved(*need[1:]) for need in needs}
+        facts["commits"] = {name: commit for name, commit in commits.items() if commit}
+        if run := task.run:
+            facts |= run.name | {"origin": run.origin, "experiment": self.id}
+            facts["uses"] = [path.name for path in used]
+            facts |= {"source": runs.source_of(run)} if run.adapter else {}
+        return facts

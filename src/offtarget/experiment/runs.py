@@ -1,0 +1,126 @@
+"""From what a user asks for to a run: its arm and seed, its inputs, and whether those fit."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from offtarget.errors import OfftargetError, unknown
+from offtarget.experiment.keys import Need
+from offtarget.experiment.study import Run, Study, check_name
+from offtarget.records import files, origins, references
+from offtarget.records.files import Row
+from offtarget.records.hub import Source
+from offtarget.settings import convert
+
+# So that a seed survives a spreadsheet, and any table's reader.
+LARGEST_SEED = 10**15 - 1
+
+
+def trained_as(study: Study, given: Mapping[str, Any]) -> origins.Origin:
+    """The arm and seed of the given adapter, if its folders say, and it has no label of its own."""
+    adapter = given.get("checkpoint") or given.get("start")
+    if adapter and "{" not in adapter and not given.get("label"):
+        found = origins.find(adapter)
+        if any(found.arm == arm.name for arm in study.arms):
+            return found
+    return origins.Origin()
+
+
+def resolve(study: Study, arm: str | None, seed: int | None, given: Mapping[str, Any]) -> Run:
+    """An arm or a seed that is left out is the given adapter's own, or else the usual one."""
+    for name in given:
+        if name not in study.given:
+            raise unknown("parameter", name, study.given)
+    given = {name: convert(name, value, str) for name, value in given.items()}
+    if given.get("checkpoint") and given.get("start"):
+        raise OfftargetError(
+            "give checkpoint to evaluate an adapter or start to train it, not both"
+        )
+    if label := given.get("label"):
+        check_name("the label", label)
+        if any(label == each.name for each in study.arms):
+            raise OfftargetError(f"the label {label} is one of the study's arms: choose another")
+
+    known = trained_as(study, given) if arm is None or seed is None else origins.Origin()
+    seed = convert("seed", next(each for each in (seed, known.seed, 1) if each is not None), int)
+    if not 0 <= seed <= LARGEST_SEED:
+        raise OfftargetError(f"seed must be at least 0 and have at most 15 digits, not {seed}")
+    arm = convert("arm", arm, str) if arm is not None else known.arm or None
+    request = study.prepare_request({"arm": arm, "seed": seed, **given})
+    own = study.arm(request.pop("arm") or _usual_arm(study, given))
+    for name in given.keys() - {"label"}:
+        request[name] = request[name].replace("{arm}", own.name).replace("{seed}", str(seed))
+    adapter = request.get("checkpoint") or request.get("start")
+    origin = origins.find(adapter) if adapter else origins.Origin()
+    return Run(own, **request, changes=own.changes, trained_as=origin)
+
+
+def _usual_arm(study: Study, given: Mapping[str, str]) -> str:
+    """A label alone asks for the model to be evaluated as it is."""
+    alone = [name for name, value in given.items() if value] == ["label"]
+    return min(study.arms, key=lambda arm: arm.trains == alone).name
+
+
+def whole_model(run: Run) -> bool:
+    """Whether the checkpoint is a model's folder, and not an adapter's."""
+    names = ["config.json", references.ADAPTER_FILES[0]]
+    folder = Source.parse(run.checkpoint).fetch(names) if run.checkpoint else None
+    return folder is not None and [(folder / name).exists() for name in names] == [True, False]
+
+
+def loaded_step(run: Run) -> int:
+    """The step that the checkpoint's path names, as ours, verl's and TRL's do, or else 0."""
+    linked = Source.parse(run.checkpoint).up(0).path.name if run.checkpoint else ""
+    steps = re.findall(r"(?:step|checkpoint|ckpt)[-_]?(\d{1,15})", f"{run.checkpoint} {linked}")
+    return int(["0", *steps][-1])
+
+
+def needs(run: Run) -> list[Need]:
+    found = [Need("model" if whole_model(run) else "adapter", run.adapter)] * bool(run.adapter)
+    return found + [Need("file", file) for file in (run.direction, run.inherited) if file]
+
+
+def inputs(run: Run, by_content: bool = True) -> Row:
+    """What a run was given, as its keys hold it."""
+    names = ["checkpoint" if run.checkpoint else "start"] * bool(run.adapter)
+    names += ["direction"] * bool(run.direction) + ["own_direction"] * bool(run.inherited)
+    found: Row = {
+        name: need.content() if by_content else need.reference
+        for name, need in zip(names, needs(run), strict=True)
+    }
+    return found | ({"step": loaded_step(run)} if run.checkpoint else {})
+
+
+def check_fit(run: Run, model: tuple[str, str] | None) -> None:
+    """Fail before any sampling if what a run was given is absent or damaged, or does not fit the
+    base model and revision. A miniature gives none of those until it is made."""
+    inputs(run)
+    if whole := whole_model(run):
+        if not run.label:
+            raise OfftargetError(
+                f"{run.checkpoint} is a whole model, and so none of the study's arms: give a label"
+            )
+        model = run.checkpoint, ""
+    removed = run.direction or run.inherited
+    if not (model and (run.adapter or removed)):
+        return
+    from offtarget.policy import fit
+
+    if run.adapter and not whole:
+        fit.check_adapter(run.adapter, *model)
+        if run.trained_as.model and not references.missing_bytes("model", *model):
+            folder = references.model_folder(*model)
+            if run.trained_as.model != files.hash_folder(folder, references.MODEL_FILES):
+                raise OfftargetError(
+                    f"{run.adapter} was trained on another base model: give that as model, "
+                    "or copy the adapter out of its run to use it all the same"
+                )
+    if removed:
+        fit.check_removal(references.pinned_file(removed), *model, block=0)
+
+
+def source_of(run: Run) -> str:
+    """The start of a local path is the user's own affair, and this goes into the book."""
+    source = Source.parse(run.adapter)
+    end = source.path.parts[-5 if source.path.name == "lora_adapter" else -3 :]
+    return str(source) if source.repository else "/".join(end)

@@ -1,0 +1,226 @@
+"""A study as one value: its profiles, arms, stages and main outcome."""
+
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from offtarget.errors import OfftargetError, unknown
+from offtarget.records import origins
+from offtarget.records.files import Row
+from offtarget.settings import Settings
+
+Own = TypeVar("Own", bound=Settings)
+# By name without the study's, which is put before it. The main table's name is empty.
+Tables = Mapping[str, Sequence[Row]]
+RUN = "run"
+_NAME = re.compile(r"[a-z0-9]+(?:[-_.][a-z0-9]+)*")
+
+# The settings that go together, for `Stage.reads`.
+MODEL = ("model", "revision", "device", "dtype", "fast_path", "threads")
+SAMPLING = ("temperature", "top_p", "max_answer_tokens", "think_budget", "think_cue", "sampler")
+ADAPTER = ("lora_*", "adam_beta2", "weight_decay")
+UPDATE = (
+    *("prompts_per_step", "answers_per_prompt", "learning_rate", "schedule", "warmup_steps"),
+    *("max_grad_norm", "kl_weight", "advantage", "loss"),
+)
+GRPO = (*MODEL, *SAMPLING, *ADAPTER, *UPDATE)
+LENGTH = ("steps", "extend")
+TRAINING_FILES = ("checkpoints/*/*", "rollouts/*", "metrics.jsonl", "training.json")
+
+
+def check_name(kind: str, name: str) -> None:
+    """It names a folder, and a table's reader folds its case."""
+    if not (_NAME.fullmatch(name) and len(name) <= 60):
+        raise OfftargetError(f"{kind} {name[:80]!r} must be lower-case letters, digits and dashes")
+
+
+@dataclass(frozen=True)
+class Arm:
+    """`changes` are the settings that its runs override, and `versus` is the arm that it is tested
+    against. A build runs the `usual` arms unless it is told which."""
+
+    name: str
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    versus: str = ""
+    usual: bool = True
+    trains: bool = True
+
+    def __post_init__(self) -> None:
+        check_name("the arm", self.name)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One arm and seed. The references and the label are empty unless the user gives them.
+
+    `inherited` is the direction that a given adapter was trained under, if the run is to use it,
+    and `changes` are the settings that the run overrides.
+    """
+
+    arm: Any
+    seed: int
+    checkpoint: str = ""
+    start: str = ""
+    direction: str = ""
+    label: str = ""
+    inherited: str = ""
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    trained_as: origins.Origin = field(default_factory=origins.Origin)
+
+    @property
+    def name(self) -> Row:
+        """How its rows in a result table begin."""
+        return {"arm": self.label or self.arm.name, "seed": self.seed}
+
+    @property
+    def adapter(self) -> str:
+        return self.checkpoint or self.start
+
+    @property
+    def trains(self) -> bool:
+        return self.arm.trains and not self.checkpoint
+
+    @property
+    def origin(self) -> str:
+        return "loaded" if self.checkpoint else "continued" if self.start else "trained"
+
+
+@dataclass(frozen=True)
+class Work(Generic[Own]):
+    """What a stage is handed. Any setting that it does not read has its default, and `model` is a
+    local folder. `made` holds the folders of the stages that it builds on.
+
+    `facts` go into the folder's record. A stage that all runs share has no run of its own.
+    """
+
+    settings: Own
+    folder: Path
+    made: Mapping[str, Path]
+    own_run: Run | None = None
+    facts: Row = field(default_factory=dict)
+
+    @property
+    def run(self) -> Run:
+        if self.own_run is None:
+            raise OfftargetError("a stage outside a run's folder has no arm or seed")
+        return self.own_run
+
+
+# Names, or a function of the settings and the run that gives them.
+Names = Collection[str] | Callable[[Any, Any], Collection[str]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A function that fills part of a folder and returns its tables.
+
+    Its key is made of the settings that it `reads` (`*` matches any text), the stages that it comes
+    `after`, and `method`, which goes up whenever a change to its code changes results. It is left
+    out unless `when` holds. `files` are patterns for what it leaves in the folder.
+
+    Stages with one `folder` fill it in order: a run's, or one that all runs share. A stage that
+    `trains` continues from its checkpoints. `answers` gives the number that it samples and the
+    number that it trains on, for an estimate, and `checks` reads a finished folder.
+    """
+
+    name: str
+    fill: Callable[[Work[Any]], Tables | None]
+    reads: Names
+    after: Names = ()
+    when: Callable[[Any, Any], object] = lambda settings, run: True
+    files: Sequence[str] = ()
+    folder: str = RUN
+    method: int = 1
+    trains: bool = False
+    answers: Callable[[Any], tuple[int, int]] = lambda settings: (0, 0)
+    checks: Callable[[Path, Run], Sequence[Row]] = lambda folder, run: ()
+
+
+def later(name: str) -> Callable[..., Any]:
+    """The function `module:function`, imported when it is called, so planning needs no torch."""
+    return lambda *arguments: pkgutil.resolve_name(name)(*arguments)
+
+
+def grpo_answers(settings: Settings, steps: int) -> tuple[int, int]:
+    return (count := steps * settings.prompts_per_step * settings.answers_per_prompt), count
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run's result: the main table's `column`, over the column `per` if one is named, in the row
+    of its last step that has the values `where`."""
+
+    column: str
+    per: str = ""
+    where: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """The first arm that trains is a run's default. `seeds` gives a profile's usual ones.
+
+    `given` names what a run may be given. `version` is in every key; for a user's study it is the
+    hash of their file. The hooks let a study refuse or complete what it is asked for:
+
+    - `check(settings)` fails on bad input before any work, and returns facts for the records.
+      `check_run(run, experiment)` does so for a run.
+    - `prepare_request(request)` and `prepare_run(run, experiment)` act on each run, before and
+      after its adapter is looked up.
+    - `plan(requests, settings)` turns the runs that a build asks for into those that it makes.
+    - `afterwards(experiment)` reads the finished runs, if the setting `afterwards_if` is given.
+    - `checks(folder, name)` says whether the results in a folder tested anything.
+    - `released(task, kind)` gives what the first release named a kind of folder after, or for no
+      kind its table, where no correction has changed the result since.
+    """
+
+    name: str
+    question: str
+    profiles: Mapping[str, Settings]
+    arms: Sequence[Arm]
+    stages: Sequence[Stage]
+    outcome: Outcome
+    seeds: Callable[[str], Sequence[int]] = lambda profile: (1,)
+    given: Sequence[str] = ("checkpoint", "start", "label")
+    version: str = ""
+    check: Callable[[Any], Row] = lambda settings: {}
+    check_run: Callable[[Run, Any], None] = lambda run, experiment: None
+    prepare_request: Callable[[Row], Row] = lambda request: request
+    prepare_run: Callable[[Run, Any], Run] = lambda run, experiment: run
+    plan: Callable[[list[Row], Any], list[Row]] = lambda requests, settings: requests
+    afterwards: Callable[[Any], None] = lambda experiment: None
+    afterwards_if: str = ""
+    checks: Callable[[Path, str], Sequence[Row]] = lambda folder, name: ()
+    released: Callable[[Any, str], Row | None] = lambda task, kind: None
+
+    def __post_init__(self) -> None:
+        check_name("the study", self.name)
+        if len({arm.name for arm in self.arms}) < len(self.arms):
+            raise OfftargetError(f"two arms of {self.name} have one name")
+        if not (self.profiles and any(arm.trains for arm in self.arms)):
+            raise OfftargetError(f"{self.name} needs a profile, and an arm that trains")
+        for arm in self.arms:
+            self.arm(arm.versus or arm.name)
+            self.profiles[self.usual_profile].updated(arm.changes)
+
+    @property
+    def usual_profile(self) -> str:
+        return "mini" if "mini" in self.profiles else next(iter(self.profiles))
+
+    @property
+    def setting_names(self) -> list[str]:
+        return self.profiles[self.usual_profile].names()
+
+    def arm(self, name: str) -> Arm:
+        arms = {arm.name: arm for arm in self.arms}
+        if name not in arms:
+            raise unknown("arm", name, arms)
+        return arms[name]
+
+    def stage(self, name: str) -> Stage:
+        stages = {stage.name: stage for stage in self.stages}
+        if name not in stages:
+            raise unknown("stage", name, stages)
+        return stages[name]
