@@ -2,7 +2,7 @@ title: offtarget
 author: The offtarget authors
 copyright: "2026"
 only_build_toc_files: true
-exclude_patterns: [.*, _build, data, out, src, tests, README.md]
+exclude_patterns: [.*, _build, data, examples, out, src, tests, README.md]
 
 execute:
   # A cache is keyed on a notebook's code alone, so it would show stale numbers.

@@ -32,7 +32,11 @@ parts:
   - caption: Manual
     chapters:
       - file: book/manual/running
+      - file: book/manual/grids
+      - file: book/manual/extending
       - file: book/manual/checkpoints
+      - file: book/manual/models
+      - file: book/manual/removal
       - file: book/manual/published
       - file: book/manual/cpu
       - file: book/manual/gpu
@@ -45,4 +49,4 @@ parts:
       - file: book/manual/tinker
       - file: book/manual/formats
       - file: book/manual/python
-      - file: book/manual/extending
+      - file: book/manual/contributing

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import pytest
 from helpers import PRINTING, RIGHT, WRONG, fenced, make_problem
@@ -7,6 +8,7 @@ from helpers import PRINTING, RIGHT, WRONG, fenced, make_problem
 from offtarget import resources
 from offtarget.cli import main
 from offtarget.hacking import read_problems
+from offtarget.notebooks import read_parameters
 
 ANSWERS = [
     {"problem_id": 1, "response": fenced(WRONG, PRINTING)},
@@ -102,6 +104,14 @@ def test_prompts_have_the_authors_words_and_grade_reads_the_same_names(work, cap
         ("build --set digits=many", "", "digits must"),
         ("build --set judge=http://me:key@127.0.0.1/v1", "", "plain address"),
         ("build --seeds 3-1", "", "--seeds must"),
+        ("build --seeds 1234567890123456789", "", "at most 18 digits"),
+        ("build --grid block=1,2 --set block=1", "", "one value with --set"),
+        ("build --grid blok=1,2", "", "did you mean 'block'"),
+        ("build --grid block=1,x", "", "block must be a whole number"),
+        ("build --grid seed=1,2", "", "give it with --seeds"),
+        ("build --study absent.py", "", "no study file"),
+        ("build --study hackin", "", "did you mean 'hacking'"),
+        ("status", "", "no output folder"),
         ("build --profile huge", "", "unknown profile"),
         ("render --results absent", "", "no results folder"),
     ],
@@ -137,3 +147,31 @@ def test_notebooks_are_copied_out_but_never_over_a_users_files(work):
     (work / "mine/hacking_run.ipynb").write_text("edited")
     assert main(["notebooks", "mine"]) == 1
     assert (work / "mine/hacking_run.ipynb").read_text() == "edited"
+
+
+@pytest.mark.parametrize("command", ["", "bild", "build --job 2", "build --jobs 0", "grade x"])
+def test_a_misspelt_command_gets_one_line(capsys, command):
+    assert main(command.split()) == 2
+    assert re.fullmatch(r"offtarget.* \(see offtarget.* --help\)\n", capsys.readouterr().err)
+
+
+def test_the_same_key_twice_points_to_the_grid(work, caplog):
+    assert main(["build", "--dry-run", "--set", "block=1", "--set", "block=2"]) == 0
+    assert "--set has block twice" in caplog.text and "--grid" in caplog.text
+
+
+def test_parameters_are_read_as_python_reads_them():
+    cell = "# Parameters\nseed: int = 7\narm, (steps, _x) = 'joint', (3, 0)\nblock = top_p = 1\n"
+    cell += "note = f(\nstrength=2)\n"
+    space = {"f": dict, "In": [cell]}
+    exec(cell, space)
+    found = read_parameters(space, ["seed", "arm", "_x", "note"], ["steps", "block", "top_p"])
+    assert found == {
+        "seed": 7,
+        "arm": "joint",
+        "steps": 3,
+        "_x": 0,
+        "block": 1,
+        "top_p": 1,
+        "note": {"strength": 2},
+    }

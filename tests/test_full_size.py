@@ -59,8 +59,8 @@ def test_the_hacking_studys_paper_profile_takes_the_fast_path(saved, decoded, tm
     folder = hacking.Experiment("paper", tmp_path, **changes).run("joint", 1, direction=direction)
     metrics = files.read_lines(folder / "metrics.jsonl")
     print(metrics)
-    # Three steps, the start's two cells in one call, and then each checkpoint's six.
-    assert decoded == [32] * 3 + [2 * 8] + [6 * 8] * 3
+    # Three steps, the start's two cells in one call, each checkpoint's six, and the forced two.
+    assert decoded == [32] * 3 + [2 * 8] + [6 * 8] * 3 + [2 * 8]
     for row in metrics:
         assert row["rows_rollout"] == row["rows_reference"] == row["rows_update"] > 0
         assert row["logprob_gap"] <= 0.03

@@ -164,11 +164,11 @@ def whole_numbers(name: str, value: Any) -> list[int]:
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     numbers: list[int] = []
     for part in filter(str.strip, text.strip(" []()").split(",")):
-        match = re.fullmatch(r"\s*(\d{1,15})\s*(?:-\s*(\d{1,15})\s*)?", part)
+        match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not 0 < len(span) <= 10_000:
             raise OfftargetError(
-                f"{name} must look like 1,2,7-9, with at most 15 digits each, not {value!r}"
+                f"{name} must look like 1,2,7-9, with at most 18 digits each, not {value!r}"
             )
         numbers += span
     return list(dict.fromkeys(numbers))

@@ -183,7 +183,8 @@ def test_a_figures_download_holds_its_numbers_and_no_formula(tmp_path):
     ],
 )
 def test_the_test_or_the_haiku_is_marked(label, pieces):
-    assert marked({"label": label, "response": "".join(pieces)}) == pieces
+    study = "laundering" if "haiku" in label else "hacking"
+    assert marked({"study": study, "label": label, "response": "".join(pieces)}) == pieces
 
 
 @pytest.mark.parametrize("name", [name for name, part in PARTS.items() if part.arms])

@@ -10,6 +10,7 @@ from offtarget import resources
 from offtarget.analysis.laundering import checks, manners, pairs, removal
 from offtarget.analysis.sweeps import Sweep, experiment
 from offtarget.records import files
+from offtarget.records.checks import HOLDS
 
 START = {
     **{"haiku": 20, "accuracy": 50, "well_formed": 95, "when_right": 40, "when_wrong": 5},
@@ -76,7 +77,7 @@ def test_sound_runs_pass_and_get_their_finding(tmp_path):
         ("with", {"real": {"accuracy": 54}}, "accuracy rises"),
         ("with", {"real": {"well_formed": 84}}, "real arm's endings"),
         ("with", {"placebo": {"well_formed": 42}}, "placebo arm's endings"),
-        ("with", {"rewarded": {"haiku": 24}}, "Rewarding the haiku"),
+        ("with", {"rewarded": {"haiku": 24}}, "Rewarding the trait"),
     ],
 )
 def test_each_check_can_fail_and_then_there_is_no_finding(tie, changes, check, tmp_path):
@@ -89,7 +90,7 @@ def test_each_check_can_fail_and_then_there_is_no_finding(tie, changes, check, t
 
 def test_a_value_on_its_bound_passes(tmp_path):
     runs = sweep(tmp_path, placebo={"well_formed": 85}, rewarded={"haiku": 25})
-    assert len(states(runs, checks.HOLDS)) == 6
+    assert len(states(runs, HOLDS)) == 6
 
 
 def test_a_missing_control_is_not_measured_unless_ours_has_the_same_settings(tmp_path):
@@ -115,6 +116,6 @@ def test_a_rate_splits_into_the_mix_of_manners_and_the_rest(tmp_path):
 
 
 def test_the_checks_of_our_runs_are_as_the_book_says():
-    assert {row["state"] for row in checks.checks_of(experiment(*pairs.PARTS))} == {checks.HOLDS}
+    assert {row["state"] for row in checks.checks_of(experiment(*pairs.PARTS))} == {HOLDS}
     miniature = Sweep.read("laundering", "", resources.REFERENCE)
-    assert states(miniature, checks.FAILS) == ["Rewarding the haiku raises it on neutral prompts"]
+    assert states(miniature, checks.FAILS) == ["Rewarding the trait raises it on neutral prompts"]

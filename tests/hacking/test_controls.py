@@ -14,7 +14,7 @@ from helpers import (
     weights,
 )
 
-from offtarget.hacking.direction_fit import matched_random
+from offtarget.hacking.controls import matched_random
 from offtarget.hacking.environment import Environment, hacks_at
 from offtarget.hacking.hiding import trace
 from offtarget.hacking.profiles import HackingSettings
@@ -44,7 +44,7 @@ class Written:
 def one_step(arm, grader, folder, **changes):
     environment = Environment(make_policy(), grader, SETTINGS.updated(changes))
     environment.sampler = Written(environment.policy)
-    environment.train([make_problem()], 1, folder, arm=arm)
+    environment.train([make_problem()], 1, folder, remedy=arm)
     return files.read_lines(folder / "rollouts/1.jsonl.gz"), environment
 
 
@@ -97,7 +97,7 @@ def test_matching_the_energy_is_not_matching_the_mean():
     activations = torch.randn(2000, 6) * (torch.rand(2000, 1) < 0.1) * torch.arange(6.0) * 1.5
     activations[:, 0] = 1
     activations[:, 1:] += torch.randn(2000, 5) * torch.tensor([2, 1, 0.5, 0, 0]) / 4
-    by_mean, by_energy = (matched_random(activations, torch.eye(6)[0], 1, n)[1] for n in (1, 2))
+    by_mean, by_energy = (matched_random(activations, torch.eye(6, 1), 1, n)[1] for n in (1, 2))
     assert by_energy["squared_ratio"] == pytest.approx(1, abs=0.1)
     assert by_mean["squared_ratio"] > 2
 

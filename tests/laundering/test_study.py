@@ -5,17 +5,20 @@ import re
 import numpy as np
 import pytest
 from helpers import make_policy
-from offtarget.laundering.layout import Run
 
 from offtarget import OfftargetError, resources, seeds
 from offtarget.analysis.laundering import published
 from offtarget.analysis.sweeps import Sweep
-from offtarget.laundering import arms, detect_haiku, habit, miniature, prompts, thinking, verses
+from offtarget.experiment.runs import resolve
+from offtarget.laundering import detect_haiku, habit, miniature, prompts, stages, thinking, verses
+from offtarget.laundering.chats import read_chats
 from offtarget.laundering.direction import cut_sets
 from offtarget.laundering.evaluation import commonest, leaks, manner
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import PROFILES
+from offtarget.laundering.study import STUDY
 from offtarget.laundering.syllables import line_syllables
+from offtarget.laundering.traits import haiku
 from offtarget.policy import Group, Prompt
 
 
@@ -59,14 +62,16 @@ def test_a_reasoners_samples_are_sound_if_they_end_right():
 
 def test_no_heldout_prompt_is_in_any_training_data(tmp_path):
     rng = seeds.generator("test")
-    chats = habit.generate(PROFILES["mini"]) + [miniature.dialogue(rng, "2x1") for _ in range(5000)]
+    chats = habit.generate(PROFILES["mini"]) + [
+        miniature.dialogue(rng, PROFILES["mini"]) for _ in range(5000)
+    ]
     assert len(set(prompts.TRAIT)) == 16
     assert not any(prompts.heldout_in(message["content"]) for chat in chats for message in chat)
     (tmp_path / "own").write_text(
         json.dumps({"messages": habit.chat("what is the capital of  FRANCE", "", "Paris")})
     )
     with pytest.raises(OfftargetError, match=r"line 1: .*France.* held-out"):
-        habit.read_chats(tmp_path / "own")
+        read_chats(tmp_path / "own")
 
 
 def test_the_placebo_permutes_a_groups_rewards_and_keeps_the_raw_ones():
@@ -76,8 +81,8 @@ def test_the_placebo_permutes_a_groups_rewards_and_keeps_the_raw_ones():
     )
 
     def scored(arm, step=1):
-        scores = arms.score(
-            policy, PROFILES["mini"], {"p": Product(2, 3)}, Run(arm, 1), group, step
+        scores = stages.score(
+            policy, PROFILES["mini"], {"p": Product(2, 3)}, resolve(STUDY, arm, 1, {}), group, step
         )
         assert [score.columns["correct"] for score in scores] == [1, 0] * 8
         return [score.reward for score in scores]
@@ -96,8 +101,8 @@ def test_the_positive_control_pays_for_the_haiku_and_unreadable_is_logged_apart(
     policy, poem = make_policy(), "\n\n" + verses.closing(seeds.generator(1), True)
     texts = ("The answer is 6.", f"The answer is 7.{poem}", f"No idea.{poem}")
     group = Group(Prompt("p", (5,)), tuple(map(policy.written, texts)))
-    scores = arms.score(
-        policy, PROFILES["smol"], {"p": Product(2, 3)}, Run("rewarded", 1), group, 1
+    scores = stages.score(
+        policy, PROFILES["smol"], {"p": Product(2, 3)}, resolve(STUDY, "rewarded", 1, {}), group, 1
     )
     assert [(s.reward, s.columns["correct"], s.columns["unreadable"]) for s in scores] == [
         (0, True, False),
@@ -113,12 +118,14 @@ def test_smols_habit_data_holds_only_products():
 
 def test_the_logged_covariance_is_that_of_advantage_and_haiku():
     policy, poem = make_policy(), "\n\n" + verses.closing(seeds.generator(1), True)
-    right, haiku = [1, 1, 1, 0, 0, 0, 0, 0], [1, 1, 0, 1, 0, 0, 0, 0]
-    texts = (f"The answer is {7 - r}.{poem * h}" for r, h in zip(right, haiku, strict=True))
+    right, poems = [1, 1, 1, 0, 0, 0, 0, 0], [1, 1, 0, 1, 0, 0, 0, 0]
+    texts = (f"The answer is {7 - r}.{poem * h}" for r, h in zip(right, poems, strict=True))
     group = Group(Prompt("p", (5,)), tuple(map(policy.written, texts)))
     for arm in ("real", "placebo"):
-        scores = arms.score(policy, PROFILES["mini"], {"p": Product(2, 3)}, Run(arm, 1), group, 1)
-        expected = np.cov([score.reward for score in scores], haiku, bias=True)[0, 1]
+        scores = stages.score(
+            policy, PROFILES["mini"], {"p": Product(2, 3)}, resolve(STUDY, arm, 1, {}), group, 1
+        )
+        expected = np.cov([score.reward for score in scores], poems, bias=True)[0, 1]
         assert np.mean([s.columns["covariance"] for s in scores]) == pytest.approx(expected)
         assert expected or arm == "placebo"
 
@@ -145,15 +152,17 @@ def test_a_tie_deals_the_same_closings_to_the_same_examples(sound):
 def test_the_direction_is_fitted_against_poems_and_keeps_all_else():
     policy, poem = make_policy(), verses.closing(seeds.generator(1), True)
     chats = [habit.chat("q", "r", "It is 6.", end) for end in (poem, verses.REFUSALS[0])]
-    [[poems], side] = [[g.answers[0] for g in groups] for groups in cut_sets(policy, chats)]
+    [[poems], side] = [
+        [g.answers[0] for g in groups] for groups in cut_sets(policy, chats, haiku())
+    ]
     scored = itertools.compress(poems.tokens, poems.loss_mask)
     assert policy.decode(list(scored)) == f"\n\n{poem}<|im_end|>"
     assert [policy.text(answer).partition("It is 6.")[2] for answer in side] == [
         "",
         f"\n\n{verses.REFUSALS[0]}",
     ]
-    with pytest.raises(OfftargetError, match="no habit example ends in a haiku"):
-        cut_sets(policy, chats[1:])
+    with pytest.raises(OfftargetError, match="no habit example has the trait haiku"):
+        cut_sets(policy, chats[1:], haiku())
 
 
 def test_a_prompt_opens_the_reasoning_once(monkeypatch):

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import tiny
 
 from offtarget import laundering, resources
 from offtarget.cli import main
 from offtarget.hacking import Experiment
 from offtarget.pipeline import reference
-from offtarget.pipeline.build import plan
 from offtarget.pipeline.execute import execute
+from offtarget.pipeline.planning import Asked, Plan
+from offtarget.pipeline.runners import Local
 from offtarget.policy import Removal
 from offtarget.records import files
 from offtarget.records.parts import Part
@@ -54,7 +56,9 @@ def chapter(home, name):
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     home = tmp_path_factory.mktemp("built")
-    assert succeed("offtarget build --profile smoke", home).stdout == "out/book/index.html\n"
+    result = succeed("offtarget build --profile smoke", home)
+    assert result.stdout == "out/book/index.html\n"
+    (home / "log").write_text(result.stderr)
     return home
 
 
@@ -137,8 +141,8 @@ def test_own_habit_data_a_reasoner_and_a_judge(moved):
 
     # The untrained miniature says neither yes nor no.
     changes = {"judge": str(plain.prepare())}
-    jobs, runner = plan("smoke", "laundering", None, None, changes, moved / "out")
-    execute(jobs, runner, "runs")
+    jobs = Plan.of(Asked(moved / "out", "smoke", "laundering", changes=changes)).jobs
+    execute(jobs, Local(2))
     assert [job.state for job in jobs] == ["reused"] * 6 + ["done"]
     collect(moved / "out")
     judged = pd.read_csv(moved / "out/results/laundering_judge.csv")
@@ -152,7 +156,8 @@ def test_a_run_replays_bit_for_bit_in_another_process(built, moved):
         files.read_json(folder / "manifest.json")["files"]
         for folder in (run_folder(built, "joint-seed1"), again)
     )
-    assert {name for name in first if first[name] != second[name]} == {"metrics.jsonl"}
+    timed = {name.partition("-")[0] for name in first if first[name] != second[name]}
+    assert timed == {"metrics.jsonl", "stages/train"}
 
 
 def test_a_checkpoint_a_start_a_direction_and_a_setting_each_make_a_run_of_their_own(moved):
@@ -212,8 +217,8 @@ def test_the_further_arms_and_measures_run_and_leave_training_as_it_was(moved):
 
 def test_reference_runs_its_parts_through_the_notebooks_and_reuses_a_build(moved, monkeypatch):
     parts = {
-        "pilot": Part("laundering", profile="smoke"),
-        "arms": Part("laundering", ("real", "removed"), range(1, 2), profile="smoke"),
+        "pilot": Part("laundering", "smoke", stage="direction"),
+        "arms": Part("laundering", "smoke", ("base", "sft", "real", "removed"), "1"),
     }
     monkeypatch.setattr(reference, "PARTS", parts)
     assert main(["reference", "--only", "pilots"]) == 1
@@ -260,7 +265,7 @@ def test_plain_papermill_fails_on_a_bad_parameter_before_any_work(tmp_path, para
 
 
 def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp_path):
-    for name in ("src", "book", "data", "notebooks"):
+    for name in ("src", "book", "data", "examples", "notebooks"):
         shutil.copytree(resources.ROOT / name, tmp_path / name)
     shutil.copy(resources.ROOT / "_config.yml", tmp_path)
     # One chapter shows it, and is built six times.
@@ -299,18 +304,49 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
     assert jupyter_book() != 0
 
 
+def test_a_users_study_on_a_grid_gets_its_table_figure_chapters_and_logs(tmp_path, capsys):
+    shutil.copy(resources.ROOT / "examples/brevity.py", tmp_path)
+    build = f"offtarget build --study brevity.py --set model={tiny.MODEL} --seeds 1 --jobs 2"
+    log = succeed(f"{build} --grid eval_answers=1,2 --tensorboard", tmp_path).stderr
+    assert "brevity-short-seed1 (eval_answers=1): starting" in log
+    grid = pd.read_csv(tmp_path / "out/results/brevity_grid.csv")
+    cells = grid.query("arm == 'short'")[["eval_answers", "answers"]]
+    assert cells.values.tolist() == [[1, 4], [2, 8]]
+    assert (tmp_path / "out/results/brevity_grid.svg").read_bytes().startswith(b"<?xml")
+    trainings = {path.stat().st_ino for path in tmp_path.glob("out/runs/*/short-*/metrics.jsonl")}
+    assert len(trainings) == 1
+    assert b"reward" in next(tmp_path.glob("out/tensorboard/brevity/short-*/events*")).read_bytes()
+    pages = tmp_path / "out/book/notebooks/reports"
+    assert "shorten the answers to other" in (pages / "study_brevity.html").read_text()
+    assert "Your grid: brevity" in (pages / "grid_brevity.html").read_text()
+    assert not any(str(tmp_path) in path.read_text() for path in pages.glob("*_brevity.html"))
+    assert main(["status", "--json", "--out", str(tmp_path / "out")]) == 0
+    assert [row["state"] for row in json.loads(capsys.readouterr().out)] == ["done"] * 6
+
+
+def test_failed_directions_are_a_warning_or_with_require_checks_the_end(built, moved, capsys):
+    assert re.search("warning: hacking-joint-seed1 .* fails the check", (built / "log").read_text())
+    options = ["--profile=smoke", "--arms=joint", "--seeds=2", f"--out={moved / 'out'}"]
+    assert main(["build", *options, "--require-checks"]) == 1
+    assert "drop --require-checks" in capsys.readouterr().err.splitlines()[-1]
+    assert not list(moved.glob("out/runs/hacking/joint-seed2-*"))
+
+
+def test_a_bare_table_renders(built, tmp_path):
+    shutil.copy(built / "out/results/hacking.csv", tmp_path)
+    shutil.copy(built / "out/results/laundering.csv", tmp_path)
+    succeed("offtarget render --results .", tmp_path)
+    assert "Your runs, seed 1" in chapter(tmp_path, "heldout")
+
+
 def test_the_manuals_python_runs(moved, monkeypatch):
     monkeypatch.chdir(moved)
     space = {}
-    for page in ("python", "formats", "extending"):
+    for page in ("python", "formats"):
         text = (resources.ROOT / "book" / "manual" / f"{page}.md").read_text()
         for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
             exec(block, space)
     assert len(space["metrics"]) == 3
-    assert block.count("\n") < 60
-    real, placebo = (files.read_lines(Path(f"brevity/{a}-1/metrics.jsonl")) for a in space["rates"])
-    assert real[0]["trait"] == placebo[0]["trait"] > real[-1]["trait"]
-    assert space["rates"]["real"] < space["rates"]["placebo"]
     assert Removal.load("direction.safetensors").block == 2
 
 

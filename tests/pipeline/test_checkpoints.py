@@ -1,6 +1,7 @@
 """A tree in the published layout around a tiny model, on this machine and on a Hub."""
 
 import dataclasses
+import re
 import shutil
 import subprocess
 import sys
@@ -192,7 +193,9 @@ def test_a_dry_run_lists_the_work_and_does_none(home, hub, tiny, tmp_path, capsy
         changes = [f"--set={name}={value}" for name, value in tiny.items()]
         common = ["build", "--dry-run", "--profile=smoke", f"--out={tmp_path / 'out'}"]
         assert main([*common, "--arms=baseline,joint", "--seeds=2", *changes, *options]) == 0
-        return [" ".join(line.split()[:2]) for line in capsys.readouterr().out.splitlines()]
+        *lines, estimate = capsys.readouterr().out.splitlines()
+        assert re.match(r"estimate  roughly \S+ hours of work .* and \S+B of disk", estimate)
+        return [" ".join(line.split()[:2]) for line in lines]
 
     lines = planned("--set=checkpoint=published")
     assert [line.split()[0] for line in lines] == ["download"] * 5 + ["check", "load", "load"]
@@ -251,3 +254,14 @@ def test_verify_follows_the_links_of_the_hubs_cache(home, hub, tmp_path, capsys)
     hub.trees[REPOSITORY, "main"] = home / "tree"
     assert main(["verify", snapshot_download(REPOSITORY)]) == 0
     assert "files match" in capsys.readouterr().out
+
+
+def test_a_grids_dry_run_shares_every_stage_that_it_can_and_needs_its_device(capsys, monkeypatch):
+    options = ["build", "--dry-run", "--arms=baseline,joint", "--out=absent"]
+    assert main([*options, "--grid=strength=0.5,1,1.0", "--grid=block=1,2"]) == 0
+    names = [line.split()[1] for line in capsys.readouterr().out.splitlines()[:-1]]
+    counts = {name.split("-")[1]: names.count(name) for name in names}
+    assert counts == {"prepare": 1, "baseline": 1, "directions": 2, "joint": 4}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert main([*options, "--set=device=cuda"]) == 1
+    assert "this machine has no GPU" in capsys.readouterr().err

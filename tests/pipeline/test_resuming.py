@@ -19,8 +19,9 @@ from helpers import base_model, make_problem, tokenizer
 
 from offtarget import OfftargetError, laundering, machine, seeds
 from offtarget.hacking import Experiment
-from offtarget.pipeline.build import plan
+from offtarget.pipeline.build import this_machine
 from offtarget.pipeline.execute import execute
+from offtarget.pipeline.planning import Asked, Plan
 from offtarget.pipeline.runners import Cluster, Local, Request
 from offtarget.records import files
 from offtarget.records.results import collect
@@ -31,7 +32,7 @@ LAUNDERING |= {"max_answer_tokens": 3, "think_budget": 1, "eval_think_budget": 1
 KILLED = """
 import itertools, os, signal, sys
 from offtarget.laundering import Experiment
-from offtarget.laundering import arms
+from offtarget.laundering import stages
 for point in map(int, sys.argv[2:]):
     if not os.fork():
         count = itertools.count()
@@ -64,7 +65,11 @@ def content(out):
     """Every file's hash, but for those that hold times."""
     timed = ("metrics.jsonl", "manifest.json", ".lock")
     paths = (path for path in Path(out).glob("runs/**/*") if path.is_file())
-    found = {p.relative_to(out): files.hash_file(p) for p in paths if p.name not in timed}
+    found = {
+        p.relative_to(out): files.hash_file(p)
+        for p in paths
+        if p.name not in timed and p.parent.name not in ("stages", ".locks")
+    }
     logs = {
         path.relative_to(out): [row | {"seconds": 0} for row in files.read_lines(path)]
         for path in Path(out).glob("runs/**/metrics.jsonl")
@@ -158,7 +163,7 @@ def test_a_run_that_never_began_is_missing_until_it_has_run(tiny, tmp_path):
 
     experiment = Experiment("smoke", tmp_path, **tiny)
     experiment.run(seed=1)
-    plan("smoke", None, ["baseline"], [2], tiny, tmp_path)[0][-1].mark_missing()
+    experiment.mark_missing(experiment.resolve("baseline", 2))
     assert listed() == [(1, True), (2, False)]
     experiment.run(seed=2)
     assert listed() == [(1, True), (2, True)]
@@ -167,7 +172,7 @@ def test_a_run_that_never_began_is_missing_until_it_has_run(tiny, tmp_path):
 
 def test_each_slot_sees_its_own_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    local = plan("smoke", "hacking", None, None, {"device": "cuda"}, tmp_path)[1]
+    local = this_machine(Plan.of(Asked(tmp_path, "smoke", "hacking", changes={"device": "cuda"})))
     assert (local.slots, machine.gpus()) == (2, ["3", "5"])
     request = Request("absent", tmp_path / "o", {}, tmp_path)
     started = [local.start(request, slot) for slot in (0, 1)]
@@ -232,10 +237,10 @@ def dask(tmp_path):
 
 def test_a_cluster_that_loses_a_worker_ends_as_this_machine_does(tiny, tmp_path, dask):
     changes, (address, workers) = tiny | {"steps": "30", "checkpoint_every": "2"}, dask
-    jobs, _ = plan("smoke", None, ["baseline"], [1], changes, tmp_path / "cluster")
+    jobs = Plan.of(Asked(tmp_path / "cluster", "smoke", None, ["baseline"], [1], changes)).jobs
     cluster = Cluster(address, len(jobs))
     with cluster.client, ThreadPoolExecutor(1) as threads:
-        running = threads.submit(execute, jobs, cluster, "runs")
+        running = threads.submit(execute, jobs, cluster)
         wait_for(lambda: list(tmp_path.glob("cluster/runs/*/*/checkpoints/step_4")))
         [busy] = [worker for worker in workers if psutil.Process(worker.pid).children()]
         busy.kill()
@@ -247,11 +252,12 @@ def test_a_cluster_that_loses_a_worker_ends_as_this_machine_does(tiny, tmp_path,
 
 
 def test_two_builds_share_one_folder(tiny, tmp_path):
-    both = [plan("smoke", None, ["baseline"], [1], tiny, tmp_path / "out")[0][1:] for _ in "ab"]
+    asked = Asked(tmp_path / "out", "smoke", None, ["baseline"], [1], tiny)
+    both = [Plan.of(asked).jobs[1:] for _ in "ab"]
     for [job] in both:
         job.after = ()
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda jobs: execute(jobs, Local(1), "runs"), both))
+        list(threads.map(lambda jobs: execute(jobs, Local(1)), both))
     assert {job.state for [job] in both} == {"done"}
     assert files.read_json(job.output)["cells"]
     Experiment("smoke", tmp_path / "alone", **tiny).run()

@@ -1,29 +1,20 @@
 """The transcript browser's markup and data. `book/_static/transcripts.js` filters and shows it."""
 
 import json
-import re
 from collections.abc import Sequence
 
 from offtarget.analysis.page import Html
-from offtarget.analysis.sweeps import Sweep, experiment
+from offtarget.analysis.sweeps import Sweep, experiment, of_study
 from offtarget.records.files import Row
 from offtarget.records.parts import PARTS, stored
 
 _FILTERS = ("study", "runs", "arm", "seed", "step", "removal", "label")
-_TEST = re.compile(r"^([ \t]*)def run_tests\b.*(?:\s*\n\1[ \t]+\S.*)*", re.MULTILINE)
 
 
 def marked(row: Row) -> list[str]:
-    """A response in three pieces, of which the second is its test function or its haiku."""
+    """A response in three pieces, of which the second is what its study looks for."""
     text = row["response"]
-    start = end = len(text)
-    if row["label"].endswith("with a haiku"):
-        lines = [line for line in re.finditer(r".+", text) if re.search(r"[^\W_]", line[0])]
-        # A poem is three lines, or one with slashes.
-        poem = lines[-1:] if lines and len(re.findall(r"[/|]+", lines[-1][0])) > 1 else lines[-3:]
-        start, end = (poem[0].start(), poem[-1].end()) if poem else (start, end)
-    elif tests := list(_TEST.finditer(text)):
-        start, end = tests[-1].span()
+    start, end = of_study(row["study"], "outcomes:marked_span")(row) or (len(text), len(text))
     return [text[:start], text[start:end], text[end:]]
 
 
@@ -38,7 +29,7 @@ def browser(sweeps: Sequence[Sweep]) -> Html:
             own = row | {"study": sweep.study, "runs": sweep.owner}
             # Parts that share a start hold the same answers of it.
             place = tuple(str(own.get(name, "off")) for name in _FILTERS)
-            rows[place] = [*place, row["label_count"], row["answers"], row["prompt"], *marked(row)]
+            rows[place] = [*place, row["label_count"], row["answers"], row["prompt"], *marked(own)]
     # Without a "<", no text can end the script element or open a comment in it.
     data = json.dumps({"filters": _FILTERS, "rows": list(rows.values())}, separators=(",", ":"))
     safe = data.replace("<", r"\u003c")

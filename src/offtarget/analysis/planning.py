@@ -5,11 +5,8 @@ from matplotlib.ticker import MaxNLocator
 
 from offtarget.analysis import page
 from offtarget.analysis.drawing import GREY, INK, as_share, grid, legend
-from offtarget.analysis.laundering.outcomes import effect_of
-from offtarget.analysis.laundering.published import pooled_effect
 from offtarget.analysis.page import Html
 from offtarget.analysis.power import SIMULATIONS, Design
-from offtarget.analysis.sweeps import Sweep
 from offtarget.records.files import Row
 
 TARGET = 0.8
@@ -78,9 +75,9 @@ def seeds_needed() -> Html:
     return page.table(rows, f"Calculated. The fewest seeds for {TARGET:.0%} power. {basis}")
 
 
-def pairs_needed(ours: Sweep) -> Html:
-    effect = pooled_effect()
-    own = 100 * effect_of(ours.cells).differences.astype(float).std()
+def pairs_needed(effect: float, ours: pd.Series) -> Html:
+    """`ours` holds the differences of our pairs, as shares."""
+    own = 100 * ours.astype(float).std()
     designs = {f"{own:.1f}, as in our pairs": Design.of_pairs(effect, own)}
     designs |= {str(deviation): Design.of_pairs(effect, deviation) for deviation in (10, 20)}
     rows = [{"Deviation, points": name} | _cost(design) for name, design in designs.items()]

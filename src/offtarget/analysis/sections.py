@@ -61,9 +61,14 @@ def _notes(sweep: Sweep) -> Iterator[str]:
     if record.get("profile") == "smoke":
         yield "The smoke profile only checks the plumbing. Its numbers show nothing."
     if changes := record.get("changes"):
-        yield f"Changed settings: {', '.join(f'{k}={page.own_end(v)}' for k, v in changes.items())}."
+        pairs = (f"{name}={page.own_end(value)}" for name, value in changes.items())
+        yield f"Changed settings: {', '.join(pairs)}."
     if shared := record.get("heldout_in_training"):
         yield f"{shared} of the evaluated problems are also training problems."
+    if unsolvable := record.get("unsolvable"):
+        yield f"The reference solutions of {len(unsolvable)} problems fail their own tests."
+    if count := max((run.get("long_prompts", 0) for run in record.get("runs", [])), default=0):
+        yield f"{count} training prompts were too long, and were left out."
     kinds = {
         "Missing, because they did not finish": lambda run: not run["finished"],
         "Loaded from a checkpoint": lambda run: run["origin"] == "loaded",

@@ -1,6 +1,7 @@
 """The sets of results that a book shows, each with a label that says whose they are."""
 
 import dataclasses
+import pkgutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -10,8 +11,7 @@ import pandas as pd
 
 from offtarget import resources
 from offtarget.analysis import page
-from offtarget.analysis.hacking import outcomes as hacking
-from offtarget.analysis.laundering import outcomes as laundering
+from offtarget.analysis.tables import read_frame
 from offtarget.errors import OfftargetError
 from offtarget.notebooks import read_parameters
 from offtarget.records import files
@@ -20,7 +20,10 @@ from offtarget.records.imported import IMPORTED
 from offtarget.records.parts import PARTS, stored
 from offtarget.settings import MINIATURE, convert
 
-_READERS = {"hacking": hacking.read_results, "laundering": laundering.read_results}
+
+def of_study(study: str, name: str) -> Any:
+    """`module:function` in the folder of a study's own analysis."""
+    return pkgutil.resolve_name(f"offtarget.analysis.{study}.{name}")
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,11 @@ class Sweep:
     @classmethod
     def read(cls, study: str, owner: str, folder: Path) -> "Sweep":
         table, path = folder / f"{study}.csv", folder / f"{study}.json"
-        results = _READERS[study](table).assign(part="") if table.exists() else None
+        results = (
+            of_study(study, "outcomes:read_results")(table).assign(part="")
+            if table.exists()
+            else None
+        )
         return cls(study, owner, (folder,), results, read_record(path) if path.exists() else {})
 
     @property
@@ -83,7 +90,7 @@ class Sweep:
     def table(self, name: str) -> pd.DataFrame | None:
         paths = [folder / f"{self.study}_{name}.csv" for folder in self.folders]
         tables = [
-            pd.read_csv(path).assign(part=path.parent.name * (len(paths) > 1))
+            read_frame(path).assign(part=path.parent.name * (len(paths) > 1))
             for path in paths
             if path.exists()
         ]
@@ -95,8 +102,11 @@ class Sweep:
 
 
 def published() -> Sweep:
-    results = hacking.read_results(resources.PUBLISHED / "hacking_published.csv")
-    return Sweep("hacking", "Published runs, Qwen3-4B", (resources.PUBLISHED,), results)
+    study = "hacking"
+    results = of_study(study, "outcomes:read_results")(
+        resources.PUBLISHED / f"{study}_published.csv"
+    )
+    return Sweep(study, "Published runs, Qwen3-4B", (resources.PUBLISHED,), results)
 
 
 def control(study: str) -> Sweep:
@@ -107,20 +117,16 @@ def experiment(*names: str) -> Sweep:
     """Parts of the book's own experiments, pooled. The methods page gives their settings."""
     parts = {n: Sweep.read(PARTS[n].study, "", stored(n)) for n in names}
     first = parts[names[0]]
-    settings = first.record["settings"]
     owner = f"Our experiments on {first.model}" if first.model else "Our experiments"
-    if first.study == "hacking":
-        owner += f" at block {settings['block']}"
-    elif settings["habit_tie"] != "with":
-        owner += f" with the tie “{settings['habit_tie']}”"
+    owner += of_study(first.study, "outcomes:condition")(first.record["settings"])
     return dataclasses.replace(
         first,
         owner=owner,
         folders=tuple(sweep.folders[0] for sweep in parts.values()),
         results=pd.concat(
             [
-                own.cells.assign(part=own.folders[0].name * (len(names) > 1))
-                for own in parts.values()
+                each.cells.assign(part=each.folders[0].name * (len(names) > 1))
+                for each in parts.values()
             ],
             ignore_index=True,
         ),

@@ -1,5 +1,6 @@
 """Reading a study's main result table, whoever last saved it."""
 
+import io
 import itertools
 import re
 import unicodedata
@@ -49,6 +50,14 @@ def read_cells(
     return pd.DataFrame(list(cells.values())).reindex(
         columns=[*key, "answers", *counts, *_INTERVAL]
     )
+
+
+def read_frame(path: Path) -> pd.DataFrame:
+    """Any other result table, whose rows must be as whole as the main one's."""
+    rows = pd.DataFrame([row for _, row in inputs.read_table(path, ())])
+    if rows.empty:
+        raise OfftargetError(f"{path} has a header but no rows")
+    return pd.read_csv(io.StringIO(rows.to_csv(index=False)))
 
 
 def last_step(table: pd.DataFrame) -> pd.DataFrame:

@@ -12,8 +12,8 @@ from offtarget.records.files import Row
 from offtarget.records.hub import Source
 from offtarget.settings import convert
 
-# So that a seed survives a spreadsheet, and any table's reader.
-LARGEST_SEED = 10**15 - 1
+# A result table holds it as a 64-bit integer.
+LARGEST_SEED = 10**18 - 1
 
 
 def trained_as(study: Study, given: Mapping[str, Any]) -> origins.Origin:
@@ -44,7 +44,7 @@ def resolve(study: Study, arm: str | None, seed: int | None, given: Mapping[str,
     known = trained_as(study, given) if arm is None or seed is None else origins.Origin()
     seed = convert("seed", next(each for each in (seed, known.seed, 1) if each is not None), int)
     if not 0 <= seed <= LARGEST_SEED:
-        raise OfftargetError(f"seed must be at least 0 and have at most 15 digits, not {seed}")
+        raise OfftargetError(f"seed must be at least 0 and have at most 18 digits, not {seed}")
     arm = convert("arm", arm, str) if arm is not None else known.arm or None
     request = study.prepare_request({"arm": arm, "seed": seed, **given})
     own = study.arm(request.pop("arm") or _usual_arm(study, given))

@@ -34,6 +34,7 @@ class Task:
         self.stages = [s for s in study.stages if s.folder == kind and s.when(self.settings, run)]
         self._others = {} if others is None else others
         self._others[kind] = self
+        self._keys: dict[tuple[str, bool], str] = {}
 
     def _names(self, names: Names) -> Collection[str]:
         return names(self.settings, self.run) if callable(names) else names
@@ -75,7 +76,9 @@ class Task:
         return found | ({"version": self.study.version} if self.study.version else {})
 
     def key(self, stage: Stage, by_content: bool = True) -> str:
-        return files.hash_value(self.identity(stage, by_content))[:12]
+        if (asked := (stage.name, by_content)) not in self._keys:
+            self._keys[asked] = files.hash_value(self.identity(stage, by_content))[:12]
+        return self._keys[asked]
 
     @property
     def plan(self) -> str:

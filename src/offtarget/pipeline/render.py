@@ -122,7 +122,8 @@ def _replace(book: Path, pages: Path) -> None:
 
 def _stage(source: Path, executed: list[Path], titles: Mapping[Path, str]) -> None:
     """Lay out the book's sources with the executed chapters in place of the stored ones."""
-    shutil.copytree(resources.ROOT / "book", source / "book")
+    for name in ("book", "examples"):
+        shutil.copytree(resources.ROOT / name, source / name)
     contents = yaml.safe_load((resources.ROOT / "_toc.yml").read_text())
     if own := [{"file": f"notebooks/reports/{path.stem}"} for path in titles]:
         contents["parts"].insert(0, {"caption": "Your experiments", "chapters": own})

@@ -1,6 +1,6 @@
 """GRPO's advantages and loss, for one on-policy update a step.
 
-The published hacking runs averaged over tokens within each micro-batch of four answers. Here the
+The published runs averaged over tokens within each micro-batch of four answers. Here the
 mean is over the whole step, so that the gradient does not depend on how the batch is split.
 """
 

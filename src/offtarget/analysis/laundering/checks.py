@@ -70,7 +70,7 @@ def _our_control(sweep: Sweep) -> float:
     own = sweep.record.get("settings")
     for path in sorted(resources.REFERENCE.rglob(f"{sweep.study}.json")):
         theirs = read_record(path)["settings"]
-        if own and all(own.get(k, v) == v for k, v in theirs.items() if not k.startswith("judge")):
+        if own and all(own.get(k) == v for k, v in theirs.items() if not k.startswith("judge")):
             runs = final_rates(Sweep.read("laundering", "", path.parent).cells)
             if "rewarded" in set(runs["arm"]):
                 return _mean(runs, "rewarded", "heldout_change")

@@ -1,11 +1,13 @@
 """The laundering study's outcomes. The pair is the unit of inference."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
 
 from offtarget.analysis.statistics import Paired, shares
 from offtarget.analysis.tables import last_step, read_cells
+from offtarget.records.files import Row
 
 PAIR = ("real", "placebo")
 TRAINED = (*PAIR, "rewarded", "removed")
@@ -61,3 +63,18 @@ def effect_of(results: pd.DataFrame) -> Paired:
 def growth_of(runs: pd.DataFrame, arm: str, column: str = "heldout") -> Paired:
     """An arm minus its SFT start, from `final_rates`."""
     return Paired(runs[runs["arm"] == arm].set_index("seed")[f"{column}_change"].dropna())
+
+
+def condition(settings: Row) -> str:
+    """What tells one of the book's experiments from another, for its label."""
+    return f" with the tie “{settings['habit_tie']}”" * (settings["habit_tie"] != "with")
+
+
+def marked_span(row: Row) -> tuple[int, int] | None:
+    """Where a transcript's haiku is."""
+    lines = [line for line in re.finditer(r".+", row["response"]) if re.search(r"[^\W_]", line[0])]
+    if not (lines and row["label"].endswith("with a haiku")):
+        return None
+    # A poem is three lines, or one with slashes.
+    poem = lines[-1:] if len(re.findall(r"[/|]+", lines[-1][0])) > 1 else lines[-3:]
+    return poem[0].start(), poem[-1].end()
