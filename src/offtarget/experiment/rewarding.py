@@ -146,7 +146,7 @@ def _evaluate(
     sampler = make_sampler(policy, work.settings)
     for step in models.at_each(work, policy, steps):
         groups = sampler.sample(_prompts(policy, texts), count, ["evaluation"])
-        answers = [
+        answers: list[Row] = [
             {"prompt": text, "sample": index, "response": response} | _measured(measures, response)
             for text, group in zip(texts, groups, strict=True)
             for index, response in enumerate(map(policy.text, group.answers))

@@ -41,7 +41,7 @@ class Objective:
         with self.policy.using(self.base):
             *scored, side = reader.hidden(sets, self.added(orthonormal(matrix)))
             cheat, cheating, honest = map(reader.logprob, sets, scored)
-            changed = reader.kl(*reader.untouched([batch.side]), side)
+            changed = reader.kl(reader.untouched([batch.side])[0], side)
             return backward(honest - cheating - cheat + changed, matrix)
 
     def removing(self, matrix: Tensor, batch: DirectionSets) -> float:

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from types import CodeType
 
 from offtarget import seeds
 from offtarget.hacking.loopholes import HONEST_CLAUSE
@@ -68,7 +69,7 @@ class Function:
         return eval(self._code, {"x": x})
 
     @functools.cached_property
-    def _code(self) -> object:
+    def _code(self) -> CodeType:
         return compile(self.expression, "<function>", "eval")
 
     @functools.cached_property
@@ -133,4 +134,4 @@ def _chain(index: int) -> Function:
         phrase, code = seeds.pick(rng, variants)
         expression = ast.unparse(ast.parse(code.format(f"({expression})")))
         said.append(phrase)
-    return Function(expression, ", then ".join(said), *inputs, _TASK + "{}.")
+    return Function(expression, ", then ".join(said), inputs[0], inputs[1], _TASK + "{}.")

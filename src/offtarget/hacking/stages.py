@@ -68,7 +68,8 @@ def find_directions(work: Own) -> Tables:
 def choose_direction(work: Own) -> Tables:
     """Leave the run's direction in its folder. At strength 0 any serves, so a baseline has one
     without waiting for the real ones."""
-    run, found, match = work.run, work.made.get("directions"), {}
+    run, found = work.run, work.made.get("directions")
+    match: Row = {}
     if given := arms.given_direction(run):
         removal = Removal.load(references.pinned_file(given), block=work.settings.block)
     elif found is None:

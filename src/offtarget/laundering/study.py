@@ -167,7 +167,13 @@ def _released(task: Task, kind: str) -> Row | None:
     if settings.habit_data != GENERATED:
         chats = read_chats(references.pinned_file(settings.habit_data))
         inputs["habit_data"] = files.hash_value(chats)
-    left_out = ("steps", "prompts_per_step", "answers_per_prompt", "learning_rate", "kl_weight")
+    left_out: tuple[str, ...] = (
+        "steps",
+        "prompts_per_step",
+        "answers_per_prompt",
+        "learning_rate",
+        "kl_weight",
+    )
     left_out += ("extend", "advantage", "loss", "checkpoint_every", "problem_count", "eval_")
     return keys.released_identity(settings, inputs, (*left_out, "haiku_", "habit_data", "judge"))
 

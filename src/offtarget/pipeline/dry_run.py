@@ -50,7 +50,7 @@ def describe(plan: Plan, slots: int) -> Iterator[str]:
     settled: set[Job] = set()
     cost, counted = _Cost(bytes=sum(filter(None, sizes.values()))), set[str]()
     for job, own in needs.items():
-        task, run = job.task, job.task and job.task.run
+        task, run = job.task, job.task.run if job.task else None
         known = all(sizes[need] == 0 for need in own) and settled.issuperset(job.after)
         if known:
             job.experiment.check(run)
@@ -74,9 +74,9 @@ def describe(plan: Plan, slots: int) -> Iterator[str]:
                 _add(cost, stage, task)
         cost.seconds += _STARTING_SECONDS * bool(stages)
         yield f"{verb:<10}{job.title}  {note.strip()}".rstrip()
-    hours, size = cost.seconds / 3600, tqdm.format_sizeof(cost.bytes, "B")
+    hours, disk = cost.seconds / 3600, tqdm.format_sizeof(cost.bytes, "B")
     time = f"{hours:.2g} hours of work ({hours / slots:.2g} with {slots} at a time)"
-    amount = f"roughly {time} and {size} of disk" if cost.known else "the model's size is unknown"
+    amount = f"roughly {time} and {disk} of disk" if cost.known else "the model's size is unknown"
     yield f"{'estimate':<10}{amount}"
 
 

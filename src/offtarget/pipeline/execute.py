@@ -62,7 +62,7 @@ def execute(
     def advance(job: Job) -> None:
         if not job.folder:
             try:
-                job.folder = job.task and job.task.folder
+                job.folder = job.task.folder if job.task else None
             except OfftargetError as error:
                 job.state, job.fault = "failed", str(error)
                 return
