@@ -48,4 +48,6 @@ PARTS = {name: Part(**values) for name, values in _LISTED.items()}
 
 def stored(name: str) -> Path:
     """The folder of a part's reference tables."""
+    if name == PARTS[name].study:
+        return resources.REFERENCE
     return (resources.REFERENCE if "/" in name else resources.EXPERIMENTS) / name
