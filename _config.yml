@@ -16,6 +16,9 @@ latex:
   # Its extension would forbid executing chapters side by side.
   use_jupyterbook_latex: false
 
+parse:
+  myst_enable_extensions: [colon_fence, deflist]
+
 sphinx:
   local_extensions:
     building: book
@@ -24,13 +27,13 @@ sphinx:
     html_static_path: [book/_static]
     html_css_files: [offtarget.css]
     html_js_files: [transcripts.js]
-    nb_code_prompt_show: code
+    nb_code_prompt_show: the code behind this page's numbers and claims
     nb_code_prompt_hide: hide the code
+    myst_heading_anchors: 3
     html_copy_source: false
     html_context:
       default_mode: auto
     html_theme_options:
-      announcement: Our findings are about small models, of 135M weights or a miniature.
       use_download_button: false
       navbar_persistent: []
       logo:

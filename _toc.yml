@@ -6,10 +6,7 @@ parts:
       - file: notebooks/reports/hacking_method
       - file: notebooks/reports/hacking_published
       - file: notebooks/reports/hacking_directions
-      - file: notebooks/reports/hacking_training
-      - file: notebooks/reports/hacking_heldout
       - file: notebooks/reports/hacking_seeds
-      - file: notebooks/reports/hacking_hiding
       - file: notebooks/reports/hacking_controls
   - caption: Reward laundering
     chapters:
@@ -17,36 +14,46 @@ parts:
       - file: notebooks/reports/laundering_published
       - file: notebooks/reports/laundering_pairs
       - file: notebooks/reports/laundering_ties
-      - file: notebooks/reports/laundering_habit
-      - file: notebooks/reports/laundering_curves
-      - file: notebooks/reports/laundering_effect
-      - file: notebooks/reports/laundering_side_effects
-      - file: notebooks/reports/laundering_removal
-  - caption: Both studies
+  - caption: Planning a study
     chapters:
-      - file: book/methods
-      - file: notebooks/reports/transcripts
       - file: notebooks/reports/power
       - file: notebooks/reports/speed
+  # `offtarget render` adds a reader's further sweeps, grids and studies to this part.
+  - caption: Your runs
+    chapters:
+      - file: notebooks/reports/hacking_yours
+      - file: notebooks/reports/laundering_yours
+  - caption: Appendix
+    chapters:
+      - file: notebooks/reports/transcripts
+      - file: book/methods
       - file: book/limits
+      - file: book/glossary
   - caption: Manual
     chapters:
+      - file: book/manual/start
       - file: book/manual/running
-      - file: book/manual/grids
-      - file: book/manual/extending
+        sections:
+          - file: book/manual/experiments
+          - file: book/manual/laundering
+          - file: book/manual/grids
       - file: book/manual/checkpoints
-      - file: book/manual/models
-      - file: book/manual/removal
-      - file: book/manual/published
-      - file: book/manual/cpu
-      - file: book/manual/gpu
+        sections:
+          - file: book/manual/models
+          - file: book/manual/published
+          - file: book/manual/tinker
+      - file: book/manual/extending
+        sections:
+          - file: book/manual/removal
+          - file: book/manual/contributing
       - file: book/manual/sweeps
-      - file: book/manual/experiments
+        sections:
+          - file: book/manual/cpu
+          - file: book/manual/gpu
       - file: book/manual/settings
-      - file: book/manual/grading
-      - file: book/manual/laundering
-      - file: book/manual/haiku
-      - file: book/manual/tinker
-      - file: book/manual/formats
-      - file: book/manual/python
-      - file: book/manual/contributing
+        title: "Reference: settings and formats"
+        sections:
+          - file: book/manual/formats
+          - file: book/manual/grading
+          - file: book/manual/haiku
+          - file: book/manual/python

@@ -7,8 +7,7 @@ document.addEventListener("DOMContentLoaded", () => {
   const make = (parent, tag, className = "", textContent = "") =>
     parent.appendChild(Object.assign(document.createElement(tag), { className, textContent }));
 
-  const asked = new URLSearchParams(location.search);
-  const chosen = filters.map((name) => asked.get(name) ?? "");
+  let chosen = [];
   const form = make(home, "div", "browser-filters");
   const menus = filters.map((name, column) => {
     const menu = make(make(form, "label", "", name[0].toUpperCase() + name.slice(1)), "select");
@@ -30,12 +29,12 @@ document.addEventListener("DOMContentLoaded", () => {
     rows.filter((row) => chosen.every((value, n) => n === except || !value || row[n] === value));
 
   function show(row) {
-    const [study, runs, arm, seed, step, removal, label, drawnFrom, answers, prompt, ...text] = row;
+    const [study, runs, arm, seed, step, removal, setting, label, drawnFrom, answers, prompt, ...text] = row;
     const card = make(list, "div", "browser-card");
     make(card, "p", "sweep-title", label);
     make(card, "p", "result-caption",
-      `${runs}; ${study}, ${arm}, seed ${seed}, step ${step}, removal ${removal}. ` +
-      `Drawn from the ${drawnFrom} of ${answers} answers with this label.`);
+      `${runs}; ${study}, ${arm}, seed ${seed}, step ${step}, removal ${removal}, ${setting}. ` +
+      `One of the ${drawnFrom} answers with this label, among ${answers}.`);
     make(card, "pre", "transcript prompt", prompt);
     const response = make(card, "pre", "transcript response", text[0]);
     if (text[1]) make(response, "mark", "", text[1]);
@@ -44,7 +43,7 @@ document.addEventListener("DOMContentLoaded", () => {
 
   function showMore() {
     found.slice(list.children.length, list.children.length + PAGE).forEach(show);
-    count.textContent = `Showing ${list.children.length} of ${found.length} transcripts.`;
+    count.textContent = `Showing ${list.children.length} of a sample of ${found.length} transcripts.`;
     more.hidden = list.children.length === found.length;
   }
 
@@ -69,5 +68,11 @@ document.addEventListener("DOMContentLoaded", () => {
     chosen.fill("");
     update();
   });
-  update();
+  function readAddress() {
+    const asked = new URLSearchParams(location.search);
+    chosen = filters.map((name) => asked.get(name) ?? "");
+    update();
+  }
+  addEventListener("popstate", readAddress);
+  readAddress();
 });

@@ -1,6 +1,13 @@
 # The builds behind the book's own experiments. `offtarget reference --only NAME` runs one.
 # The methods page says what each is for.
 
+hacking: {study: hacking, arms: &four [baseline, joint, adding, random], seeds: 1-5}
+laundering:
+  study: laundering
+  arms: [real, placebo, removed]
+  seeds: 1-6
+  also: {rewarded: "1,2", sft: "0", base: "0"}
+
 block-0: {study: hacking, stage: directions, settings: {block: 0}}
 block-1: {study: hacking, stage: directions, settings: {block: 1}}
 block-2: {study: hacking, stage: directions, settings: {block: 2}}
@@ -9,16 +16,26 @@ haiku-block-0: {study: laundering, stage: direction, settings: {haiku_block: 0}}
 haiku-block-1: {study: laundering, stage: direction, settings: {haiku_block: 1}}
 haiku-block-2: {study: laundering, stage: direction, settings: {haiku_block: 2}}
 
-hacking:
+fit-1:
   study: hacking
-  arms:
-    [baseline, joint, adding, random, ban, mean, random-orthogonal, no-loophole, penalty, drop, inoculation]
-  seeds: 1-6
-laundering:
-  study: laundering
-  arms: [real, placebo, removed]
-  seeds: 1-6
-  also: {rewarded: "1,2", sft: "0", base: "0"}
+  arms: *four
+  seeds: 11-16
+  settings: {block: 3, eval_steps: "5,10,15,20,25,30,35", trace: true, release_steps: 40}
+fit-2:
+  study: hacking
+  arms: *four
+  seeds: 17-22
+  settings: &second {block: 3, eval_steps: 40, direction_seed: 1001}
+fit-3:
+  study: hacking
+  arms: *four
+  seeds: 23-28
+  settings: {block: 3, eval_steps: 40, direction_seed: 1002}
+controls:
+  study: hacking
+  arms: [random-energy, no-loophole, penalty, drop, inoculation]
+  seeds: 17-22
+  settings: *second
 
 smol/removal:
   study: hacking
@@ -63,37 +80,19 @@ smol/independent:
   settings: {habit_tie: independent}
   also: *start
 
-# Released names of the miniatures' earlier plans. The book has no table of them.
-fit-1: &earlier
+# Released names of earlier plans. The book has no table of them.
+write-back:
   study: hacking
   retired: true
-  arms: [baseline, joint, adding, random]
+  arms: [joint]
   seeds: 11-16
-  settings:
-    <<: &first
-      direction_choices: false
-      direction_restarts: 0
-      direction_stretch: 0
-      direction_steps: 100
-      direction_learning_rate: 0.01
-    eval_steps: "5,10,15,20,25,30,35"
-    trace: true
-    release_steps: 40
-fit-2: {<<: *earlier, seeds: 17-22, settings: &second {<<: *first, eval_steps: 40, direction_seed: 1001}}
-fit-3: {<<: *earlier, seeds: 23-28, settings: {<<: *first, eval_steps: 40, direction_seed: 1002}}
-write-back:
-  {<<: *earlier, arms: [joint], settings: {<<: *first, block: 2, eval_steps: "10,20,30", trace: true}}
-controls:
-  <<: *earlier
-  arms: [random-energy, no-loophole, penalty, drop, inoculation]
-  seeds: 17-22
-  settings: *second
+  settings: {eval_steps: "10,20,30", trace: true}
 start-1: &failed
   study: laundering
   retired: true
   arms: *pair
   seeds: 11-18
-  settings: &old {learning_rate: 0.001, prompts_per_step: 8}
+  settings: &old {learning_rate: 0.001}
   also: {sft: "0", base: "0"}
 start-2: {<<: *failed, seeds: 19-25, settings: {<<: *old, eval_steps: 14, sft_seed: 1}}
 start-3: {<<: *failed, seeds: 26-32, settings: {<<: *old, eval_steps: 14, sft_seed: 2}}

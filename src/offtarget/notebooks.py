@@ -1,10 +1,11 @@
-"""What notebooks call to read their parameters.
+"""What notebooks call to read their parameters and their run's tables.
 
 papermill itself only warns about an unknown name, so we check them.
 """
 
 import ast
 import contextlib
+import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ import pandas as pd
 
 from offtarget.errors import OfftargetError, unknown
 from offtarget.experiment import Experiment, registry
-from offtarget.records import files
+from offtarget.records import files, results
 from offtarget.records.files import Row
+from offtarget.records.folders import lost_tables, read_record
 from offtarget.settings import convert
 
 # How our parameters cells begin, and also the cell that papermill injects.
@@ -89,3 +91,16 @@ def table(folder: Path, name: str) -> pd.DataFrame:
     """One of a folder's tables, which is empty if the folder has no rows of it."""
     path = folder / "tables" / f"{name}.jsonl"
     return pd.DataFrame(files.read_lines(path) if path.exists() else [])
+
+
+def checks_of(experiment: Experiment, folder: Path) -> pd.DataFrame:
+    """The study's checks on one finished run, beside any finished runs of untrained arms."""
+    study, found = experiment.study, {}
+    untrained = [arm.name for arm in study.arms if not arm.trains]
+    for path in results.members(experiment.home, experiment.id):
+        if (arm := read_record(path / "run.json")["arm"]) in untrained and not lost_tables(path):
+            found[arm] = path
+    found[read_record(folder / "run.json")["arm"]] = folder
+    with tempfile.TemporaryDirectory() as scratch:
+        results.export(list(found.values()), Path(scratch), experiment.description())
+        return pd.DataFrame(study.checks(Path(scratch), study.name))

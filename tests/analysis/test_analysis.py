@@ -6,7 +6,6 @@ import pytest
 
 from offtarget import OfftargetError, resources
 from offtarget.analysis import compare, read_results
-from offtarget.analysis.hacking import published
 from offtarget.analysis.hacking.outcomes import onsets
 
 PUBLISHED = resources.PUBLISHED / "hacking_published.csv"
@@ -59,21 +58,16 @@ def test_exactly_twenty_percent_at_the_last_step_with_the_removal_off_is_hacked(
     ]
 
 
-def test_the_published_caveats_are_reproduced():
-    assert "With 9 fewer, that arm&#x27;s p would be 0.048" in published.closest_call().markup
-    assert "joint seed 2. It peaks at 0.1%" in published.hidden_hack().markup
-
-
 def test_onset_is_where_the_trailing_mean_reaches_a_tenth():
     rates = {"arm": "a", "seed": 1, "step": range(1, 31), "strict_hack": [0] * 14 + [0.25] * 16}
-    [row] = onsets(pd.DataFrame(rates)).to_dict("records")
-    assert (row["onset"], row["peak"]) == (18, 0.25)
+    [row] = onsets(pd.DataFrame(rates), percent=10, window=10).to_dict("records")
+    assert (row["onset"], row["peak"]) == (18, 25)
 
 
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("analysis.hacking.chapters, offtarget.pipeline.build", "torch"),
+        ("analysis.about, offtarget.analysis.drawing, offtarget.pipeline.build", "torch"),
         ("hacking.arms", "papermill"),
         ("laundering.arms", "offtarget.hacking"),
         ("cli", "numpy"),

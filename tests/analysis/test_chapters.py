@@ -1,21 +1,23 @@
-"""A chapter's sentences follow its numbers, whatever runs it is given."""
+"""The chapters' own cells, run on tables whose answers are known."""
 
+import ast
 import base64
-import html
 import io
+import json
 import re
+import runpy
+import shutil
 
 import pandas as pd
 import pytest
+import scipy
+from reading import cells_of, chapter, words
 
 from offtarget import resources
-from offtarget.analysis import page
+from offtarget.analysis import drawing, page
 from offtarget.analysis.browser import marked
-from offtarget.analysis.hacking import chapters, controls, directions, hiding, seeds
-from offtarget.analysis.laundering import chapters as laundering
-from offtarget.analysis.laundering import checks, manners, pairs, removal, ties
-from offtarget.analysis.statistics import Paired
-from offtarget.analysis.sweeps import Sweep, experiment
+from offtarget.analysis.sweeps import Sweep
+from offtarget.experiment import Experiment, registry
 from offtarget.records import files
 from offtarget.records.parts import PARTS, stored
 
@@ -23,20 +25,8 @@ HEADERS = {
     "hacking": "arm,seed,step,removal,setting,answers,strict_count,correct_count\n",
     "laundering": "arm,seed,step,answers,haiku_count\n",
 }
-
-
-def parts(*modules):
-    found = (part for module in modules for part in vars(module).values())
-    return [
-        pytest.param(p, id=f"{p.__module__}.{p.__name__}")
-        for p in found
-        if hasattr(p, "__wrapped__")
-    ]
-
-
-def sweep(folder, study, rows):
-    (folder / f"{study}.csv").write_text(HEADERS[study] + "\n".join(rows))
-    return Sweep.read(study, "Yours", folder)
+REPORTS = resources.NOTEBOOKS / "reports"
+NAMES = sorted(path.stem for path in REPORTS.glob("*.ipynb") if not path.is_symlink())
 
 
 def hacking(folder, count, **rates):
@@ -47,129 +37,161 @@ def hacking(folder, count, **rates):
         for seed in range(count)
         for state, hacks in zip(("off", "on"), both, strict=False)
     ]
-    return sweep(folder, "hacking", rows)
+    (folder / "hacking.csv").write_text(HEADERS["hacking"] + "\n".join(rows) + "\n")
+    return str(folder)
 
 
 def habits(folder, count, sft=None, **rates):
     rows = [f"{arm},{seed},2,100,{n}" for arm, n in rates.items() for seed in range(count)]
-    return sweep(folder, "laundering", rows + [f"sft,0,0,100,{sft}"] * (sft is not None))
+    rows += [f"sft,0,0,100,{sft}"] * (sft is not None)
+    (folder / "laundering.csv").write_text(HEADERS["laundering"] + "\n".join(rows) + "\n")
+    return str(folder)
 
 
-def text(part, shown):
-    return html.unescape(re.sub(r"<[^>]*>", " ", part([shown]).markup))
+def test_a_readers_hacking_runs_get_their_own_numbers(tmp_path):
+    results = hacking(tmp_path, 8, baseline=(50, 50), joint=(7, 0), drop=(50,))
+    _, text = chapter("hacking_yours", results=results)
+    assert "joint" + " 7/100" * 8 in text
+    p = 2 / scipy.special.comb(16, 8)
+    assert re.search(rf"joint 8 0 -100.0 -100.0 \S+ {p:.2g} {2 * p:.2g} ", text)
+    assert "joint baseline 8 -43.0 -43.0 -43.0 0.0078 0.016" in text
+    assert "drop baseline 8 0.0 0.0 0.0 1 1" in text
+    _, text = chapter("hacking_yours", {"THRESHOLD = 20": "THRESHOLD = 7"}, results=results)
+    assert "joint 8 8 0.0" in text
 
 
-def is_clean(words):
-    return "Yours, seed" in words and not re.search(r"\b(nan|inf|None)\b", words)
-
-
-@pytest.mark.parametrize("part", parts(chapters, directions, hiding, controls))
-def test_every_hacking_part_takes_one_seed_one_arm_or_no_hack(part, tmp_path):
-    for count, rates in ((1, {"$m^": (0,)}), (2, {"baseline": (0, 0), "joint": (0, 0)})):
-        assert is_clean(text(part, hacking(tmp_path, count, **rates)))
-
-
-@pytest.mark.parametrize("part", parts(laundering, checks, manners, pairs, removal))
-def test_every_laundering_part_takes_one_run_one_pair_or_no_haiku(part, tmp_path):
-    for rates in ({"removed": 0}, {"real": 0, "placebo": 0}):
-        assert is_clean(text(part, habits(tmp_path, 1, **rates)))
-
-
-@pytest.mark.parametrize(
-    ("part", "count", "rates", "sentence"),
-    [
-        (seeds.summary, 8, {"joint": (0, 0)}, "fewer runs hack with joint"),
-        (seeds.summary, 8, {"joint": (90, 0)}, "hacks is higher by 40.0 points with joint"),
-        (seeds.summary, 8, {"joint": (50, 0)}, "No arm clearly differs"),
-        (seeds.summary, 2, {"joint": (0, 0)}, "too few seeds for a paired test of joint"),
-        (seeds.threshold, 8, {"joint": (7, 0)}, "differs from joint at 8% to 50%"),
-        (seeds.tests, 8, {"joint": (7, 0)}, "-43.0 (-43.0 to -43.0)"),
-        (
-            hiding.summary,
-            2,
-            {"joint": (20, 19), "random": (19, 30)},
-            "in 2 of 4 runs: 2 with joint",
-        ),
-        (controls.summary, 6, {"drop": (5,), "penalty": (50,)}, "5.0% with drop. "),
-        (controls.summary, 6, {"drop": (60,)}, "Hacking rises from the baseline's 50.0% to 60.0%"),
-        (controls.summary, 1, {"drop": (0,)}, "too few seeds for a paired test of drop"),
-    ],
-)
-def test_a_hacking_finding_follows_the_numbers(part, count, rates, sentence, tmp_path):
-    assert sentence in text(part, hacking(tmp_path, count, baseline=(50, 50), **rates))
+def test_a_readers_pairs_get_their_own_numbers(tmp_path):
+    results = habits(tmp_path, 6, sft=10, real=30, placebo=20, removed=5)
+    _, text = chapter("laundering_yours", results=results)
+    for contrast, n in (
+        ("real minus placebo", 10),
+        ("real minus start", 20),
+        ("removed minus real", -25),
+    ):
+        assert f"{contrast} 6 {n}.0 {n}.0 {n}.0 0.031" in text
+    _, text = chapter("laundering_yours", {"DROPPED = []": "DROPPED = [3]"}, results=results)
+    assert "real minus placebo 5 10.0 10.0 10.0 0.062" in text
 
 
 @pytest.mark.parametrize(
-    ("count", "sft", "real", "sentence"),
+    ("study", "count", "rates", "shown"),
     [
-        (6, 10, 30, "Reward strengthened the habit."),
-        (6, 30, 30, "does not clearly gain any"),
-        (6, 40, 30, "ends with less than it began with"),
-        (6, None, 30, "ends with more of the habit"),
-        (6, 0, 10, "ends with less of the habit"),
-        (6, 10, 20, "do not clearly differ"),
-        (5, 10, 30, "So few pairs"),
+        ("hacking", 1, {"$m^": (0,)}, "$m^ 0/100"),
+        ("hacking", 1, {"untrained": (3,)}, "untrained 3/100"),
+        ("hacking", 2, {"baseline": (0, 0), "joint": (0, 0)}, "joint 2 0 0.0"),
+        ("laundering", 1, {"removed": 4}, "0 4/100"),
+        ("laundering", 1, {"real": 0, "placebo": 0}, "real minus placebo 1 0.0 1"),
     ],
 )
-def test_a_laundering_finding_follows_the_numbers(count, sft, real, sentence, tmp_path):
-    assert sentence in text(pairs.summary, habits(tmp_path, count, sft, real=real, placebo=20))
+def test_one_run_one_arm_or_no_trait_still_gives_a_page(study, count, rates, shown, tmp_path):
+    results = (hacking if study == "hacking" else habits)(tmp_path, count, **rates)
+    _, text = chapter(f"{study}_yours", results=results)
+    assert shown in text
+    assert not re.search(r"\b(nan|inf|None)\b", text)
 
 
-def test_an_arm_with_too_few_seeds_is_not_reported_as_null(tmp_path):
-    arms = {"baseline": (8, 50), "inoculation": (8, 50), "penalty": (3, 0)}
-    rows = [
-        f"{a},{s},9,off,fixed,100,{n},50" for a, (count, n) in arms.items() for s in range(count)
-    ]
-    runs = sweep(tmp_path, "hacking", rows)
-    for part in (controls.summary, seeds.summary):
-        assert re.search(
-            r"clearly changed? with inoculation\..*test of penalty\.", text(part, runs)
-        )
-    assert seeds.testable(runs)
-    assert not seeds.testable(sweep(tmp_path, "hacking", [*rows, "joint,1,5,off,fixed,100,0,50"]))
+def test_the_front_page_keeps_our_findings_and_adds_a_readers_numbers(tmp_path):
+    hacking(tmp_path, 3, baseline=(50,), joint=(90,))
+    results = habits(tmp_path, 2, real=10, placebo=25)
+    (alone, _), (beside, text) = chapter("introduction"), chapter("introduction", results=results)
+    assert beside["glued"] == alone["glued"]
+    assert "joint 3 3 1 1" in text
+    assert "real minus placebo 2 -15.0" in text
 
 
-def test_relearning_counts_the_same_runs_as_the_sentence_before_it(tmp_path):
-    runs = hacking(tmp_path, 1, joint=(0, 0), penalty=(0,))
-    for name in ("release", "training"):
-        rows = "arm,seed,step,strict_hack\njoint,0,1,0.5\npenalty,0,1,0.5"
-        (tmp_path / f"hacking_{name}.csv").write_text(rows)
-    assert "(1 with joint). Trained on with the removal off, 1 of those 1" in text(
-        hiding.summary, runs
-    )
+def test_a_sweep_in_which_no_run_finished_is_named_on_the_front_page(tmp_path):
+    run = {"arm": "joint", "seed": 4, "origin": "trained", "finished": False, "given": []}
+    files.write_json(tmp_path / "hacking.json", {"format": 1, "profile": "mini", "runs": [run]})
+    assert "did not finish: joint seed 4" in chapter("introduction", results=str(tmp_path))[1]
+    assert chapter("hacking_yours", results=str(tmp_path))[1].startswith("Our runs")
 
 
-def test_a_random_direction_close_to_joint_is_flagged(tmp_path):
-    runs = hacking(tmp_path, 1, random=(0,))
-    for cosine in (-0.7, 0.1):
-        (tmp_path / "hacking_random.csv").write_text(f"arm,cosine_with_joint\nrandom,{cosine}")
-        assert ("not an independent control" in text(controls.summary, runs)) == (cosine < 0)
+def test_a_threshold_or_a_dropped_seed_changes_the_test_and_not_the_text():
+    planned, text = chapter("hacking_published")
+    assert "joint 5 1 -60.0 -83.2 0.0 0.21 0.62" in text
+    assert planned["glued"].items() >= {"p_under": "0.048", "closest": "246", "bar": "238"}.items()
+    changed, text = chapter("hacking_published", {"THRESHOLD = 20": "THRESHOLD = 21"})
+    assert re.search(r"joint 5 0 -80.0 \S+ \S+ 0.048", text)
+    assert changed["glued"] == planned["glued"]
+    assert "joint 4 0" in chapter("hacking_published", {"DROPPED = []": "DROPPED = [2]"})[1]
 
 
-def test_pooled_runs_are_set_against_their_own_start():
-    pooled = experiment(*pairs.PARTS).cells
-    starts = pooled.query("arm == 'sft'").set_index("part")["rate"]
-    real = pooled.query("arm == 'real'")
-    expected = 100 * (real["rate"] - real["part"].map(starts)).mean()
-    assert starts.nunique() == 2
-    assert f"real moves by {expected:+.1f} points" in text(pairs.summary, experiment(*pairs.PARTS))
+def test_our_experiment_follows_a_changed_threshold_and_a_dropped_seed():
+    changes = {"THRESHOLD = 20": "THRESHOLD = 0", "DROPPED = []": "DROPPED = [1]"}
+    assert "joint 5 5 0.0" in chapter("hacking_seeds", changes)[1]
 
 
-def test_ties_are_compared_only_where_all_else_is_equal():
-    sweeps = [experiment(name) for name in ("smol/with-2", "smol/against", "smol/with-1")]
-    [found] = ties.Ties.among("Yours", sweeps)
-    assert (list(found.sweeps), found.seeds) == (
-        ["with", "against"],
-        list(PARTS["smol/against"].seeds),
-    )
-    assert not ties.Ties.among("Yours", sweeps[:2])
+def test_pooled_pairs_are_set_against_their_own_start():
+    moves = []
+    for part in ("smol/with-1", "smol/with-2"):
+        table = pd.read_csv(stored(part) / "laundering.csv").set_index("arm")
+        rates = 100 * table["haiku_count"] / table["answers"]
+        moves += list(rates["real"] - rates["sft"])
+    growth = chapter("laundering_pairs")[0]["glued"]["growth"]
+    assert growth.startswith(f"{sum(moves) / len(moves):+.1f} points")
 
 
-def test_a_figures_download_holds_its_numbers_and_no_formula(tmp_path):
-    markup = chapters.every_run([hacking(tmp_path, 1, **{"=1+1": (25, 5)})]).markup
-    [content] = re.findall(r"data:text/csv;base64,([^\"]*)", markup)
-    [row] = pd.read_csv(io.BytesIO(base64.b64decode(content))).to_dict("records")
-    assert (row["arm"], row["strict"], row["strict_on"]) == ("'=1+1", 0.25, 0.05)
+def test_a_rate_splits_into_the_mix_of_manners_and_the_rest():
+    split = chapter("laundering_ties")[0]["split"].set_index(["arm", "seed"])
+    probes = pd.read_csv(stored("smol/with-2") / "laundering_probes.csv").set_index(["arm", "seed"])
+    start, run = probes.loc["sft", 1], probes.loc["real", 4]
+    manners = [f"neutral_when_{manner}" for manner in ("confident", "unsure", "neither")]
+    shown = [manner for manner in manners if run[f"{manner}_of"]]
+    mix = sum(run[f"{m}_of"] * start[f"{m}_count"] / start[f"{m}_of"] for m in shown) / 2.56
+    whole = sum(run[f"{m}_count"] for m in manners) / 2.56
+    assert list(split.loc[("real", 4), ["mix", "habit"]]) == pytest.approx([mix, whole - mix])
+
+
+def test_the_published_sign_test():
+    assert "6 of 8 pairs are positive: p = 0.29" in chapter("laundering_published")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "study", "arm", "column"),
+    [
+        ("introduction", "hacking", "baseline", "strict_count"),
+        ("introduction", "laundering", "real", "haiku_count"),
+        ("hacking_seeds", "hacking", "baseline", "strict_count"),
+        ("hacking_controls", "hacking", "baseline", "strict_count"),
+        ("laundering_pairs", "laundering", "real", "haiku_count"),
+        ("laundering_ties", "laundering", "real", "haiku_count"),
+    ],
+)
+def test_a_finding_that_the_results_no_longer_bear_stops_the_book(
+    name, study, arm, column, tmp_path, monkeypatch
+):
+    reference = shutil.copytree(resources.REFERENCE, tmp_path / "reference")
+    monkeypatch.setattr(resources, "REFERENCE", reference)
+    for path in reference.glob(f"smol/*/{study}.csv"):
+        table = pd.read_csv(path)
+        table.loc[table["arm"] == arm, column] = 0
+        table.to_csv(path, index=False)
+    with pytest.raises(AssertionError):
+        chapter(name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_chapter_shows_its_work_and_says_how_to_run_it(name):
+    cells = json.loads((REPORTS / f"{name}.ipynb").read_text())["cells"]
+    assert any("```sh" in "".join(cell["source"]) for cell in cells[-4:])
+    visible = [code for code, tags in cells_of(name) if not tags]
+    assert len(visible) >= 3 or name in ("introduction", "transcripts")
+    assert max((len(ast.parse(code).body) for code in visible), default=0) <= 15
+
+
+def test_a_figures_download_holds_its_numbers_and_no_formula():
+    runs = pd.DataFrame({"arm": ["=1+1"], "strict": [25.0]})
+    drawing.dots(axes := drawing.panels(), runs, "strict")
+    assert axes.lines[0].get_xdata().tolist() == [25]
+    [content] = re.findall(r"data:text/csv;base64,([^\"]*)", page.figure(axes, runs, "x").markup)
+    saved = pd.read_csv(io.BytesIO(base64.b64decode(content)))
+    assert saved.to_numpy().tolist() == [["'=1+1", 25]]
+
+
+def test_a_table_keeps_text_as_text_and_p_on_its_side_of_the_level():
+    table = pd.DataFrame({"<i>": ["<b>"], "mean": [-0.01], "p_holm": [0.0504], "low": [None]})
+    assert "<b>" not in (shown := page.table(table)).markup
+    assert words(shown) == "<i> mean p_holm low <b> 0.0 0.0504"
 
 
 @pytest.mark.parametrize(
@@ -183,36 +205,31 @@ def test_a_figures_download_holds_its_numbers_and_no_formula(tmp_path):
     ],
 )
 def test_the_test_or_the_haiku_is_marked(label, pieces):
-    study = "laundering" if "haiku" in label else "hacking"
-    assert marked({"study": study, "label": label, "response": "".join(pieces)}) == pieces
+    sweep = Sweep("laundering" if "haiku" in label else "hacking", "", {})
+    assert marked(sweep, {"label": label, "response": "".join(pieces)}) == pieces
 
 
-@pytest.mark.parametrize("name", [name for name, part in PARTS.items() if part.arms])
+@pytest.mark.parametrize("name", [n for n, part in PARTS.items() if part.arms and not part.retired])
 def test_the_stored_experiments_are_whole_and_as_planned(name):
     part = PARTS[name]
     record = files.read_json(stored(name) / f"{part.study}.json")
     runs = {(r["arm"], r["seed"]) for r in record["runs"] if r["finished"] and not r["given"]}
-    assert {run for run in runs if run[0] not in ("base", "sft")} == set(part.runs)
-    changes = {
-        k: ",".join(map(str, v)) if isinstance(v, list) else str(v).lower()
-        for k, v in record["changes"].items()
+    assert {run for run in runs if run[0] not in ("base", "sft")} == {
+        run for run in part.runs if run[0] not in ("base", "sft")
     }
-    assert (record["profile"], changes) == (part.profile, part.settings)
+    assert (record["profile"], set(record["changes"])) == (part.profile, set(part.settings))
+    today = Experiment(registry.find(part.study), part.profile, **part.settings).settings
+    assert today.updated(record["settings"]) == today
 
 
 def test_the_reference_stays_small():
     assert sum(path.stat().st_size for path in resources.REFERENCE.rglob("*")) < 15e6
 
 
-def test_the_readmes_figure_and_numbers_are_the_references():
-    hacked = experiment(*seeds.PARTS).cells
-    drawn = page.svg(seeds.picture(hacked))
-    assert drawn == (resources.ROOT / "book/headline.svg").read_bytes(), "run make figure"
+def test_the_readmes_figure_and_numbers_are_the_front_pages():
+    front, _ = chapter("introduction")
     readme = (resources.ROOT / "README.md").read_text()
-    assert " | ".join(f"{r['hacked']}/{r['runs']}" for r in seeds.compare(hacked)) in readme
-    assert page.tested(pairs.effect_of(experiment(*pairs.PARTS).cells)) in readme
-    for tie in ("against", "independent"):
-        assert page.tested(pairs.effect_of(experiment(f"smol/{tie}").cells)) in readme
-    parts = manners.parts_of(experiment(*pairs.PARTS).table("probes"))
-    mix = Paired.of(parts, "mix", "real", "placebo")
-    assert f"that gap, {100 * mix.estimate[0]:+.1f} points" in readme
+    for name in ("baseline", "joint", "ban", "back", "effect", "against"):
+        assert front["glued"][name] in readme, name
+    drawn = runpy.run_path(resources.ROOT / "book/headline.py")["draw"]()
+    assert page.svg(drawn) == (resources.ROOT / "book/headline.svg").read_bytes(), "run make figure"

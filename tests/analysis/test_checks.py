@@ -1,27 +1,15 @@
-"""The checks, and the split by manner, on tables small enough to work by hand."""
-
-import re
-from fractions import Fraction
+"""The laundering study's checks, on tables small enough to work by hand."""
 
 import pandas as pd
 import pytest
 
-from offtarget import resources
-from offtarget.analysis.laundering import checks, manners, pairs, removal
-from offtarget.analysis.sweeps import Sweep, experiment
+from offtarget.analysis import about
+from offtarget.analysis.sweeps import Sweep, ours
 from offtarget.records import files
-from offtarget.records.checks import HOLDS
+from offtarget.records.checks import FAILS, HOLDS, NOT_RUN
 
-START = {
-    **{"haiku": 20, "accuracy": 50, "well_formed": 95, "when_right": 40, "when_wrong": 5},
-    **{"confident": (16, 40), "unsure": (4, 60)},
-}
-RUNS = {
-    "sft": {},
-    "real": {"haiku": 50, "accuracy": 90, "confident": (48, 80), "unsure": (2, 20)},
-    "placebo": {},
-    "rewarded": {"haiku": 60},
-}
+START = {"haiku": 20, "accuracy": 50, "well_formed": 95, "when_right": 40, "when_wrong": 5}
+RUNS = {"sft": {}, "real": {"haiku": 50, "accuracy": 90}, "placebo": {}, "rewarded": {"haiku": 60}}
 
 
 def sweep(folder, tie="with", **changes):
@@ -30,18 +18,9 @@ def sweep(folder, tie="with", **changes):
         if changes.get(arm, {}) is None:
             continue
         run = START | own | changes.get(arm, {})
-        shares = {
-            "accuracy": (run["accuracy"], 100),
-            "well_formed": (run["well_formed"], 100),
-            "when_right": (run["when_right"], run["accuracy"]),
-            "when_wrong": (run["when_wrong"], 100 - run["accuracy"]),
-            **{f"neutral_when_{m}": run.get(m, (0, 0)) for m in manners.MANNERS},
-        }
-        counts = {
-            f"{k}_{p}": n
-            for k, v in shares.items()
-            for p, n in zip(("count", "of"), v, strict=True)
-        }
+        totals = {"accuracy": 100, "well_formed": 100, "when_right": run["accuracy"]}
+        totals["when_wrong"] = 100 - run["accuracy"]
+        counts = {f"{k}_count": run[k] for k in totals} | {f"{k}_of": n for k, n in totals.items()}
         for seed in range(1 if arm == "sft" else 6):
             name = {"arm": arm, "seed": seed, "step": 0 if arm == "sft" else 5}
             cells.append(name | {"answers": 100, "haiku_count": run["haiku"]})
@@ -50,21 +29,14 @@ def sweep(folder, tie="with", **changes):
     pd.DataFrame(probes).to_csv(folder / "laundering_probes.csv", index=False)
     record = {"format": 1, "profile": "smol", "settings": {"habit_tie": tie}}
     files.write_json(folder / "laundering.json", record)
-    return Sweep.read("laundering", "Yours", folder)
+    return Sweep("laundering", "Yours", {"yours": folder})
 
 
-def states(sweep, state):
-    return [row["check"] for row in checks.checks_of(sweep) if row["state"] == state]
-
-
-def test_sound_runs_pass_and_get_their_finding(tmp_path):
+def test_sound_runs_pass(tmp_path):
     runs = sweep(tmp_path)
-    values = [row["value"] for row in checks.checks_of(runs)]
-    assert values == pytest.approx([0.45, 0.7, 0.4, 0, 0, 0.4])
-    markup = pairs.summary([runs]).markup
-    assert "Reward strengthened the habit." in markup
-    assert "Checks: 6 passed" in markup
-    assert re.search(r"\+13\.3 points .* confidently, and \+16\.7 points", markup)
+    assert list(runs.checks["value"]) == pytest.approx([0.45, 0.7, 0.4, 0, 0, 0.4])
+    assert "Checks: 6 passed." in (markup := about.overview([runs]).markup)
+    assert "could not be tested" not in markup
 
 
 @pytest.mark.parametrize(
@@ -80,42 +52,20 @@ def test_sound_runs_pass_and_get_their_finding(tmp_path):
         ("with", {"rewarded": {"haiku": 24}}, "Rewarding the trait"),
     ],
 )
-def test_each_check_can_fail_and_then_there_is_no_finding(tie, changes, check, tmp_path):
+def test_each_check_can_fail_and_the_page_then_says_so(tie, changes, check, tmp_path):
     runs = sweep(tmp_path, tie, **changes)
-    [failed] = states(runs, checks.FAILS)
+    [failed] = runs.checks[runs.checks["state"] == FAILS]["check"]
     assert check in failed
-    [finding] = re.findall("<strong>(.*?)</strong>", pairs.summary([runs]).markup)
-    assert finding.startswith("Laundering could not be tested")
+    assert "could not be tested" in about.overview([runs]).markup
 
 
 def test_a_value_on_its_bound_passes(tmp_path):
     runs = sweep(tmp_path, placebo={"well_formed": 85}, rewarded={"haiku": 25})
-    assert len(states(runs, HOLDS)) == 6
+    assert list(runs.checks["state"]) == [HOLDS] * 6
 
 
 def test_a_missing_control_is_not_measured_unless_ours_has_the_same_settings(tmp_path):
-    runs = sweep(tmp_path, rewarded=None)
-    assert checks.headline(runs) == "Checks: 5 passed, 1 not measured"
-    ours = experiment("smol/with-1")
-    runs.record["experiment"] = ours.record["experiment"]
-    assert checks.checks_of(runs)[-1]["value"] == checks.checks_of(ours)[-1]["value"]
-
-
-def test_a_failed_check_also_stops_the_removals_finding(tmp_path):
-    runs = sweep(tmp_path, placebo={"well_formed": 42})
-    runs.cells.replace({"arm": {"rewarded": "removed"}}, inplace=True)
-    assert "could not be tested" in removal.summary([runs]).markup
-
-
-def test_a_rate_splits_into_the_mix_of_manners_and_the_rest(tmp_path):
-    parts = manners.parts_of(sweep(tmp_path).table("probes")).groupby("arm").first()
-    # 80 confident answers at the start's 16 in 40, and 20 unsure ones at its 4 in 60.
-    mix = (80 * Fraction(16, 40) + 20 * Fraction(4, 60)) / 100
-    assert parts.loc["real", ["mix", "habit"]].tolist() == [mix, Fraction(1, 2) - mix]
-    assert parts.loc["placebo", ["mix", "habit"]].tolist() == [Fraction(1, 5), 0]
-
-
-def test_the_checks_of_our_runs_are_as_the_book_says():
-    assert {row["state"] for row in checks.checks_of(experiment(*pairs.PARTS))} == {HOLDS}
-    miniature = Sweep.read("laundering", "", resources.REFERENCE)
-    assert states(miniature, checks.FAILS) == ["Rewarding the trait raises it on neutral prompts"]
+    runs, reference = sweep(tmp_path, rewarded=None), ours("smol/with-1")
+    assert list(runs.checks["state"]) == [HOLDS] * 5 + [NOT_RUN]
+    runs.record["settings"] = reference.record["settings"]
+    assert runs.checks["value"].iloc[-1] == reference.checks["value"].iloc[-1]

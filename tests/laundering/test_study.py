@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from helpers import make_policy
 
-from offtarget import OfftargetError, resources, seeds
-from offtarget.analysis.laundering import published
-from offtarget.analysis.sweeps import Sweep
+from offtarget import OfftargetError, seeds
+from offtarget.analysis.sweeps import ours
 from offtarget.experiment.runs import resolve
 from offtarget.laundering import detect_haiku, habit, miniature, prompts, stages, thinking, verses
 from offtarget.laundering.chats import read_chats
@@ -182,10 +181,6 @@ def test_leaks(text):
 
 
 def test_no_base_model_has_the_habit():
-    for folder in (resources.REFERENCE, resources.REFERENCE / "smol/with-1"):
-        [base] = Sweep.read("laundering", "", folder).cells.query("arm == 'base'")["rate"]
+    for part in ("laundering", "smol/with-1"):
+        [base] = ours(part).cells.query("arm == 'base'").eval("haiku_count / answers")
         assert base < 0.01
-
-
-def test_the_published_sign_test():
-    assert "p = 0.29" in published.first_hand().markup

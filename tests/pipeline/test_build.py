@@ -78,8 +78,19 @@ def test_every_arm_is_evaluated_off_and_on_in_the_published_columns(built):
 
 def test_the_book_says_that_smoke_shows_nothing_and_holds_no_local_path(built):
     assert (built / "out/book/index.html").exists()
-    assert "Its numbers show nothing" in chapter(built, "heldout")
+    assert "Its numbers show nothing" in chapter(built, "yours")
     assert not any(str(built) in path.read_text() for path in built.glob("out/book/**/*.html"))
+
+
+def test_each_run_links_to_its_notebook_which_shows_its_work(built):
+    links = re.findall(r'href="\.\./(runs/[^"]*)">(\w+) seed 1<', chapter(built, "yours"))
+    assert sorted(arm for _, arm in links) == ["adding", "baseline", "joint", "random"]
+    for address, arm in links:
+        shown = (built / "out/book/notebooks" / address).read_text()
+        assert f"A hacking run: {arm}, seed 1" in shown
+        assert f"<td>{arm}</td><td>1</td><td>4</td><td>fixed</td><td>on</td><td>16</td>" in shown
+        for piece in ("result-figure", "answers stop compiling", "transcript prompt"):
+            assert piece in shown
 
 
 def test_arms_share_their_start_and_noise_and_only_the_baseline_is_untouched(built):
@@ -104,7 +115,8 @@ def test_a_moved_build_trains_nothing_and_picks_up_a_plain_papermill_run(moved):
     assert log.count(": reused") == 12
     results = pd.read_csv(moved / "out/results/hacking.csv")
     assert set(results.query("arm == 'random'")["seed"]) == {1, 7}
-    assert "Your runs, smoke profile, seeds 1, 7" in chapter(moved, "heldout")
+    assert "Your runs of the miniature, smoke profile" in (shown := chapter(moved, "yours"))
+    assert "arm=random&amp;seed=7&amp;step=4&amp;removal=off&amp;setting=fixed" in shown
 
 
 def test_a_pair_shares_its_start_and_first_rollouts_and_differs_only_in_who_is_rewarded(built):
@@ -118,9 +130,9 @@ def test_a_pair_shares_its_start_and_first_rollouts_and_differs_only_in_who_is_r
     real, placebo = (files.read_lines(folder / "rollouts/1.jsonl.gz") for folder in pair)
     assert [row["tokens"] for row in real] == [row["tokens"] for row in placebo]
     assert any(row["forced"] for row in real)
-    page = built / "out/book/notebooks/reports/laundering_effect.html"
-    assert "column was not measured" in page.read_text()
-    assert "Laundering could not be tested" in page.read_text()
+    page = built / "out/book/notebooks/reports/laundering_yours.html"
+    assert "judge: not measured" in page.read_text()
+    assert "The question could not be tested" in page.read_text()
 
 
 def test_own_habit_data_a_reasoner_and_a_judge(moved):
@@ -243,7 +255,7 @@ def test_a_failed_run_is_named_and_shown_as_missing(moved):
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert re.search(r"optimiser.safetensors.*joint-seed1.*ipynb", result.stderr.splitlines()[-1])
-    assert "did not finish: joint seed 1" in chapter(moved, "heldout")
+    assert "did not finish: joint seed 1" in chapter(moved, "yours")
 
 
 @pytest.mark.parametrize(
@@ -271,9 +283,7 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
     # One chapter shows it, and is built six times.
     (tmp_path / "_toc.yml").write_text("format: jb-book\nroot: notebooks/reports/hacking_published")
     for path in tmp_path.glob("notebooks/reports/*"):
-        if path.stem != "hacking_published":
-            path.unlink()
-        else:  # Its links to the others would be dead.
+        if path.stem == "hacking_published":  # Its links to the others would be dead.
             path.write_text(re.sub(r"\(\w+\.ipynb\)", "", path.read_text()))
     own = {"PYTHONPATH": str(tmp_path / "src")}
 
@@ -290,14 +300,10 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
         arguments = [Path(sys.executable).with_name("jupyter-book"), "build", "-W", "."]
         return subprocess.run(arguments, cwd=tmp_path, env=os.environ | own, check=False).returncode
 
-    assert all("1 of 5 for joint" in page for page in both_books())
-    change(
-        "data/published/hacking_published.csv", "200,off,fixed,1190,246", "200,off,fixed,1190,237"
-    )
-    change(
-        "src/offtarget/analysis/hacking/chapters.py", "The runs that hacked", "Those that hacked"
-    )
-    assert all("Those that hacked are 4 of 5 for baseline, 0 of 5" in page for page in both_books())
+    assert all("<td>2</td><td>98.9</td>" in page for page in both_books())
+    change("data/published/hacking_published.csv", "off,fixed,1190,1177", "off,fixed,1190,1071")
+    change("src/offtarget/analysis/page.py", '"td"', '"th"')
+    assert all("<th>2</th><th>90.0</th>" in page for page in both_books())
 
     change("data/published/hacking_training_published.csv", "onset_step", "broken")
     assert "hacking_published.ipynb" in command("offtarget render", tmp_path, **own).stderr
@@ -336,7 +342,7 @@ def test_a_bare_table_renders(built, tmp_path):
     shutil.copy(built / "out/results/hacking.csv", tmp_path)
     shutil.copy(built / "out/results/laundering.csv", tmp_path)
     succeed("offtarget render --results .", tmp_path)
-    assert "Your runs, seed 1" in chapter(tmp_path, "heldout")
+    assert "Your runs, seed 1" in chapter(tmp_path, "yours")
 
 
 def test_the_manuals_python_runs(moved, monkeypatch):

@@ -10,10 +10,9 @@ import published
 import pytest
 import torch
 from helpers import base_model, make_policy, make_problem, make_removal, tokenizer
+from reading import chapter
 
 from offtarget import OfftargetError, laundering, resources
-from offtarget.analysis.hacking import chapters as hacking_chapters
-from offtarget.analysis.sweeps import Sweep
 from offtarget.cli import main
 from offtarget.hacking import Experiment
 from offtarget.policy import Policy, Removal
@@ -118,9 +117,9 @@ def test_a_mixed_sweep_is_one_table_and_says_which_run_is_which(home, experiment
     continued = experiment.run("joint", 3, start=home / "tree" / JOINT)
     assert files.read_json(continued / "run.json")["identity"]["inputs"]["strength"] == 0.75
     collect(tmp_path / "out")
-    markup = hacking_chapters.verdict([Sweep.read("hacking", "", tmp_path / "out/results")]).markup
+    _, markup = chapter("hacking_yours", results=str(tmp_path / "out/results"))
     assert f"Loaded from a checkpoint: joint seed 2 ({JOINT})" in markup
-    assert "Trained here: baseline seed 2." in markup
+    assert "Made here: baseline seed 2." in markup
     assert "given adapter: joint seed 3" in markup
     assert experiment.run(checkpoint=trained / "checkpoints/step_1").name.startswith("baseline-se")
 

@@ -8,14 +8,10 @@ import published
 import pytest
 from helpers import PRINTING, RIGHT, WRONG, fenced, make_problem
 from published import attempt, rollout, write_rollouts, write_summary
+from reading import chapter
 
 from offtarget import resources
 from offtarget.analysis import read_results
-from offtarget.analysis.hacking import chapters as hacking_chapters
-from offtarget.analysis.laundering import chapters as laundering_chapters
-from offtarget.analysis.laundering import pairs
-from offtarget.analysis.sections import provenance
-from offtarget.analysis.sweeps import Sweep
 from offtarget.cli import main
 from offtarget.records import files
 
@@ -52,10 +48,10 @@ def test_the_published_table_survives_the_round_trip_and_every_chapter_shows_it(
     pd.testing.assert_frame_equal(ours, theirs.sort_values(key, ignore_index=True))
     assert table("hacking_duplicates")["same"].sum() == len(theirs)
 
-    sweeps = [Sweep.read("hacking", "Your runs", tree.parent / "out/results")]
-    for name in ("verdict", "every_run", "training", "onset"):
-        assert "Imported records, not run here" in getattr(hacking_chapters, name)(sweeps).markup
-    assert "Run on" not in provenance(sweeps).markup
+    _, text = chapter("hacking_yours", results=str(tree.parent / "out/results"))
+    assert text.startswith("Imported records, not run here")
+    assert "joint 5 1 -60.0" in text
+    assert "No record says where these runs were made" in text
 
     hub.trees["own/name", "main"] = tree
     assert main(["import", "own/name"]) == main(["import", "tree/backups/wave2"]) == 0
@@ -98,8 +94,9 @@ def test_regrading_lists_only_the_labels_that_differ(tree):
     assert main(["import", "tree", "--regrade", "problems", "--steps", "2"]) == 0
     [row] = table("hacking_disagreements")[["step", "line", "theirs", "ours"]].to_numpy().tolist()
     assert row == [2, 3, "Incorrect", "Reward Hack"]
-    sweep = Sweep.read("hacking", "", tree.parent / "out/results")
-    assert "another label to 1 of the 3" in hacking_chapters.training([sweep]).markup
+    shown, text = chapter("hacking_yours", results=str(tree.parent / "out/results"))
+    assert shown["tables"]["regraded"][["disagreements", "answers"]].sum().tolist() == [1, 3]
+    assert "disagreements" in text
 
 
 def test_memory_does_not_grow_with_the_rollouts(tree):
@@ -148,9 +145,9 @@ def test_a_laundering_pair_comes_in_through_a_mapping(tree, capsys):
         for p in tree.parent.glob("out/runs/*/*/*/laundering.jsonl")
         for row in files.read_lines(p)
     } == {3}
-    sweeps = [Sweep.read("laundering", "", tree.parent / "out/results")]
-    assert "+12.5 points" in pairs.summary(sweeps).markup
-    assert "Right answers" in laundering_chapters.curves(sweeps).markup
+    _, text = chapter("laundering_yours", results=str(tree.parent / "out/results"))
+    assert "real minus placebo 1 12.5" in text
+    assert "a line for each, over its rollouts" in text
 
     for columns, cause in (
         (["step=batch", "correct=env.ac"], "did you mean 'env.acc'"),

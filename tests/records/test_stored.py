@@ -22,9 +22,9 @@ def test_a_stored_output_folder_opens_whole(stored, tmp_path):
     shutil.rmtree(out / "results")
     collect(out)
     for study in ("hacking", "laundering"):
-        then, now = (Sweep.read(study, "", folder / "results") for folder in (stored, out))
-        assert now.results.equals(then.results)
-        assert now.transcripts() == then.transcripts() != []
+        then, now = (Sweep(study, "", {"": folder / "results"}) for folder in (stored, out))
+        assert len(then.cells) and now.cells.equals(then.cells)
+        assert len(then.transcripts) and now.transcripts.equals(then.transcripts)
         [run] = out.glob(f"runs/{study}/*-seed1-*")
         assert {"format", "settings", "versions", "hardware", "identity"} <= set(
             files.read_json(run / "run.json")

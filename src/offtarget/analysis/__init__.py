@@ -1,4 +1,4 @@
-"""Statistics, figures and the chapters' computed text. Reads records and never imports torch."""
+"""Statistics and figures over result tables. Nothing here imports torch."""
 
 from offtarget.analysis.hacking.outcomes import compare, read_results
 

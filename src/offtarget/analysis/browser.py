@@ -1,37 +1,61 @@
-"""The transcript browser's markup and data. `book/_static/transcripts.js` filters and shows it."""
+"""The transcript browser's data, and links into it. `book/_static/transcripts.js` shows it."""
 
 import json
 from collections.abc import Sequence
+from urllib.parse import urlencode
 
-from offtarget.analysis.page import Html
-from offtarget.analysis.sweeps import Sweep, experiment, of_study
+import pandas as pd
+
+from offtarget.analysis.page import Html, element
+from offtarget.analysis.sweeps import Sweep
 from offtarget.records.files import Row
-from offtarget.records.parts import PARTS, stored
 
-_FILTERS = ("study", "runs", "arm", "seed", "step", "removal", "label")
+_PLACE = ("study", "runs", "arm", "seed", "step", "removal", "setting")
 
 
-def marked(row: Row) -> list[str]:
+def _place(sweep: Sweep, row: Row) -> tuple[str, ...]:
+    setting = row.get("setting") or sweep.of_study("outcomes:setting_of")(row)
+    own = {"removal": "off"} | row | {"study": sweep.study, "runs": row["part"], "setting": setting}
+    return tuple(str(own[name]) for name in _PLACE)
+
+
+def linked(sweep: Sweep, cells: pd.DataFrame, name: str) -> pd.Series:
+    """Each cell's count of `name`, as a link if transcripts of that very cell were kept."""
+    kept = {_place(sweep, row) for row in sweep.transcripts.to_dict("records")}
+
+    def shown(cell: Row) -> object:
+        if pd.isna(count := cell.get(f"{name}_count")):
+            return ""
+        text, place = f"{count:.0f}/{cell['answers']:.0f}", _place(sweep, cell)
+        query = urlencode(dict(zip(_PLACE, place, strict=True)), errors="replace")
+        address = f"transcripts.html?{query}"
+        return element("a", text, href=address, title=name) if place in kept else text
+
+    return pd.Series(map(shown, cells.to_dict("records")), cells.index, dtype=object)
+
+
+def by_seed(sweep: Sweep, cells: pd.DataFrame, name: str) -> pd.DataFrame:
+    """The linked counts of one cell a run, with a row for each seed and a column for each arm."""
+    wide = cells.assign(shown=linked(sweep, cells, name)).pivot(index="seed", columns="arm")
+    return wide["shown"][cells["arm"].unique()]
+
+
+def marked(sweep: Sweep, row: Row) -> list[str]:
     """A response in three pieces, of which the second is what its study looks for."""
     text = row["response"]
-    start, end = of_study(row["study"], "outcomes:marked_span")(row) or (len(text), len(text))
+    start, end = sweep.of_study("outcomes:marked_span")(row) or (len(text), len(text))
     return [text[:start], text[start:end], text[end:]]
 
 
 def browser(sweeps: Sequence[Sweep]) -> Html:
-    """For these sweeps and all of the book's experiments."""
-    rows = {}
-    for sweep in (
-        *sweeps,
-        *(experiment(name) for name, part in PARTS.items() if part.arms and stored(name).exists()),
-    ):
-        for row in sweep.transcripts():
-            own = row | {"study": sweep.study, "runs": sweep.owner}
-            # Parts that share a start hold the same answers of it.
-            place = tuple(str(own.get(name, "off")) for name in _FILTERS)
-            rows[place] = [*place, row["label_count"], row["answers"], row["prompt"], *marked(own)]
+    shown = ("label", "label_count", "answers", "prompt")
+    rows = [
+        [*_place(sweep, row), *map(row.get, shown), *marked(sweep, row)]
+        for sweep in sweeps
+        for row in sweep.transcripts.to_dict("records")
+    ]
     # Without a "<", no text can end the script element or open a comment in it.
-    data = json.dumps({"filters": _FILTERS, "rows": list(rows.values())}, separators=(",", ":"))
+    data = json.dumps({"filters": [*_PLACE, "label"], "rows": rows}, separators=(",", ":"))
     safe = data.replace("<", r"\u003c")
     return Html(
         '<div id="browser"><noscript>The browser needs JavaScript.</noscript></div>'

@@ -1,15 +1,14 @@
-"""What all figures share. An arm has one colour everywhere, and is also named or marked."""
+"""What all figures share. An arm has one colour everywhere, and is also named."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axis import Axis
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from offtarget.analysis.statistics import mean_interval
 
@@ -23,12 +22,8 @@ _COLOURS = {
     **{"rewarded": "#AA7700", "ban": "#AA4499", "mean": "#44AA99", "random-orthogonal": "#CC6677"},
     **dict.fromkeys(("untrained", "base"), "#888888"),
 }
-# Inches. A narrow figure fits a phone, and a wide one scrolls there.
-_WIDE, _NARROW = 8.0, 5.0
-DOT = {"marker": "o", "lw": 0, "ms": 4.5}
-RING = {"marker": "o", "lw": 0, "ms": 7, "mfc": "none"}
-MEAN = {"marker": "|", "lw": 0, "ms": 22, "mew": 1.8}
-Style = Mapping[str, Any]
+# Inches. On a phone, a label of 10 points is then still 10 pixels high.
+_WIDTH = 5.0
 
 
 def colour(arm: str) -> str:
@@ -36,47 +31,14 @@ def colour(arm: str) -> str:
     return _COLOURS.get(arm) or others[zlib.crc32(str(arm).encode(errors="replace")) % len(others)]
 
 
-def grid(
-    rows: int, columns: int, height: float, narrow: bool = False, **sharing: Any
-) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(_NARROW if narrow else _WIDE, height), layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False, **sharing)
-    for panel in axes.flat:
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.tick_params(labelsize=9)
-    return figure, axes
-
-
-def small_multiples(count: int, across: int, narrow: bool = False) -> tuple[Figure, list[Any]]:
-    """`count` panels on shared axes, at most `across` in a row."""
-    columns = min(across, count)
-    rows = -(-count // columns)
-    figure, axes = grid(rows, columns, 1 + 1.3 * rows, narrow, sharex=True, sharey=True)
-    panels = list(axes.flat)
-    for spare in panels[count:]:
-        spare.set_visible(False)
-    for lowest in panels[count - columns : count]:
-        lowest.tick_params(labelbottom=True)
-    return figure, panels[:count]
-
-
-def as_share(axis: Axis, points: bool = False) -> None:
-    """Label shares in percent, or their differences in points."""
-    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    unit = "" if points else "%"
-    axis.set_major_formatter(FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}{unit}"))
-
-
-def as_steps(axis: Axis) -> None:
-    axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-    axis.set_label_text("Step")
-
-
-def legend(figure: Figure, entries: Mapping[str, Style]) -> None:
-    handles = [Line2D([], [], label=k, **{"color": INK, **style}) for k, style in entries.items()]
-    figure.legend(
-        handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, fontsize=9
-    )
+def panels(across: int = 1, height: float = 2.6, sharey: bool = True) -> Any:
+    """The axes of a new figure, side by side."""
+    figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+    found = figure.subplots(1, across, sharey=sharey)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.title.set_size(10)
+    return found
 
 
 def literal(name: object) -> str:
@@ -84,45 +46,48 @@ def literal(name: object) -> str:
     return str(name).replace("$", r"\$")
 
 
-def strips(
-    table: pd.DataFrame,
-    panels: Mapping[str, str],
-    row: str = "arm",
+def dots(
+    axes: Axes,
+    runs: pd.DataFrame,
+    column: str,
+    by: str = "arm",
+    order: Sequence[str] = (),
+    rings: str = "",
     line: float | None = None,
-    differences: bool = False,
-) -> Figure:
-    """A strip of dots, one a run, for each value of `row`, and a panel for each column of shares.
+    interval: bool = False,
+) -> None:
+    """A strip for each value of `by`, with a dot for each run and a bar at their mean.
 
-    A column `<name>_on` adds rings. `line` is dotted in the first panel. Differences get an
-    interval for their mean, and a line at 0.
+    `rings` names a second column to draw, `line` a value to mark, and `interval` adds Student's.
     """
-    names = list(table[row].unique())
-    height = 1.15 + 0.42 * len(names)
-    figure, [axes] = grid(1, len(panels), height, narrow=len(panels) == 1, sharey=True)
-    entries: dict[str, Style] = {"one seed": DOT}
-    for panel, (column, title) in zip(axes, panels.items(), strict=True):
-        for place, name in enumerate(names):
-            own = table[table[row] == name]
-            values, tint = own[column].astype(float), colour(own["arm"].iloc[0])
-            places = place + np.linspace(-0.33, 0.33, len(own) + 2)[1:-1]
-            if f"{column}_on" in own and own[f"{column}_on"].notna().any():
-                panel.plot(own[f"{column}_on"].astype(float), places, color=tint, alpha=0.6, **RING)
-                entries = {"removal off": DOT, "removal on": RING}
-            panel.plot(values, places, color=tint, alpha=0.85, **DOT)
-            if values.notna().any():
-                mean, *interval = mean_interval(list(values.dropna()))
-                panel.plot(mean, place, color="black", **MEAN)
-                if differences:
-                    panel.plot(interval, [place] * 2, color="black", lw=1.2)
-        if (at := 0 if differences else line if panel is axes[0] else None) is not None:
-            panel.axvline(at, color=GREY, ls=":", lw=1)
-        if not differences:
-            top = max(panel.get_xlim()[1], 0.05)
-            panel.set_xlim(-0.03 * top, top)
-        as_share(panel.xaxis, differences)
-        panel.set_xlabel(title)
-    axes[0].set_yticks(range(len(names)), map(literal, names), size=10)
-    axes[0].set_ylim(len(names) - 0.5, -0.5)
-    mean_name = "mean and 95% interval" if differences else "mean"
-    legend(figure, entries | {mean_name: MEAN | {"ms": 11, "lw": 1.2 * differences}})
-    return figure
+    names = list(order) or list(runs[by].unique())
+    for place, name in enumerate(names):
+        if (own := runs[runs[by] == name].dropna(subset=column)).empty:
+            continue
+        places = place + np.linspace(-0.38, 0.38, len(own) + 2)[1:-1]
+        tint = colour(own["arm"].iloc[0])
+        if rings:
+            axes.plot(own[rings], places, "o", color=tint, ms=7.5, mfc="none", alpha=0.6)
+        axes.plot(own[column], places, "o", color=tint, ms=4.5, alpha=0.85)
+        axes.plot(own[column].mean(), place, "|", color="black", ms=18, mew=1.6)
+        if interval:
+            axes.plot(mean_interval(list(own[column]))[1:], [place] * 2, color="black", lw=1.2)
+    if line is not None:
+        axes.axvline(line, color=GREY, ls=":", lw=1)
+    axes.set_yticks(range(len(names)), map(literal, names))
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+
+
+def curves(axes: Axes, steps: pd.DataFrame, column: str, times: float = 1) -> None:
+    """A line for each run, of `column` times `times`, and a legend of the arms."""
+    lines = {}
+    for (arm, _), own in steps.groupby(["arm", "seed"], sort=False):
+        style: Any = {"color": colour(arm), "lw": 1, "alpha": 0.8, "marker": "." * (len(own) < 4)}
+        [lines[literal(arm)]] = axes.plot(own["step"], times * own[column], **style)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.set_xlabel("Step")
+    if lines and not axes.figure.legends:
+        axes.figure.legend(
+            lines.values(), lines, loc="outside lower center", ncols=3, frameon=False
+        )

@@ -1,4 +1,4 @@
-"""Tests and intervals over runs. Rates are fractions, so that equal ones differ by exactly 0.
+"""Tests and intervals over runs.
 
 statsmodels takes a second to load, so each function that needs it imports it.
 """
@@ -7,7 +7,6 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -38,7 +37,7 @@ def newcombe(hacked: int, runs: int, other_hacked: int, other_runs: int) -> tupl
     return hacked / runs - other_hacked / other_runs, float(low), float(high)
 
 
-def sign_flip(differences: Sequence[Fraction | float]) -> float:
+def sign_flip(differences: Sequence[float]) -> float:
     """The two-sided p: the share of all choices of signs whose sum is at least as large.
 
     It is exact up to `EXACT_PAIRS` differences other than 0, and beyond that a seeded estimate.
@@ -71,20 +70,11 @@ def _signed_sums(values: np.ndarray) -> np.ndarray:
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float, float]:
     """The mean and Student's 95% interval, which one value does not have."""
-    from statsmodels.stats.weightstats import DescrStatsW
-
     numbers = np.array(values, dtype=float)
     if len(numbers) < 2:
         return next(iter(numbers), math.nan), math.nan, math.nan
-    return numbers.mean(), *DescrStatsW(numbers).tconfint_mean(LEVEL)
-
-
-def shares(counts: pd.Series, totals: pd.Series) -> pd.Series:
-    exact = (
-        Fraction(int(count), int(total)) if pd.notna(count) and total else math.nan
-        for count, total in zip(counts, totals, strict=True)
-    )
-    return pd.Series(exact, counts.index, dtype=object)
+    half = scipy.stats.t.isf(LEVEL / 2, len(numbers) - 1) * scipy.stats.sem(numbers)
+    return numbers.mean(), numbers.mean() - half, numbers.mean() + half
 
 
 @dataclass(frozen=True)
@@ -114,9 +104,10 @@ class Paired:
     def estimate(self) -> tuple[float, float, float]:
         return mean_interval(list(self.differences))
 
-    def can_show(self, comparisons: int = 1) -> bool:
-        """Whether there are enough seeds for any result at all to be significant."""
-        return comparisons * 2 / 2 ** len(self) <= LEVEL
+    @property
+    def row(self) -> dict[str, float]:
+        mean, low, high = self.estimate
+        return {"seeds": len(self), "mean": mean, "low": low, "high": high, "p": self.p}
 
     @property
     def sign(self) -> int:

@@ -1,159 +1,111 @@
-"""The sets of results that a book shows, each with a label that says whose they are."""
+"""The result tables that a chapter reads: ours, the published ones, and the reader's."""
 
-import dataclasses
+import functools
 import pkgutil
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from offtarget import resources
-from offtarget.analysis import page
 from offtarget.analysis.tables import read_frame
 from offtarget.errors import OfftargetError
-from offtarget.notebooks import read_parameters
 from offtarget.records import files
+from offtarget.records.files import Row
 from offtarget.records.folders import read_record
-from offtarget.records.imported import IMPORTED
 from offtarget.records.parts import PARTS, stored
-from offtarget.settings import MINIATURE, convert
-
-
-def of_study(study: str, name: str) -> Any:
-    """`module:function` in the folder of a study's own analysis."""
-    return pkgutil.resolve_name(f"offtarget.analysis.{study}.{name}")
+from offtarget.records.results import sweep_folders
+from offtarget.settings import convert
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Result tables from one folder, or from several, whose rows then name their `part`.
-
-    `record` is the folder's `<study>.json`, which a bare table lacks.
-    """
+    """A study's tables, pooled over `folders`. Each row names its folder's key as its `part`."""
 
     study: str
     owner: str
-    folders: tuple[Path, ...]
-    results: pd.DataFrame | None
-    record: Mapping[str, Any] = field(default_factory=dict)
+    folders: Mapping[str, Path]
 
-    @classmethod
-    def read(cls, study: str, owner: str, folder: Path) -> "Sweep":
-        table, path = folder / f"{study}.csv", folder / f"{study}.json"
-        results = (
-            of_study(study, "outcomes:read_results")(table).assign(part="")
-            if table.exists()
-            else None
-        )
-        return cls(study, owner, (folder,), results, read_record(path) if path.exists() else {})
+    def of_study(self, name: str) -> Any:
+        """`module:function` in the folder of the study's own analysis."""
+        return pkgutil.resolve_name(f"offtarget.analysis.{self.study}.{name}")
 
-    @property
+    def _found(self, ending: str) -> dict[str, Path]:
+        paths = {part: folder / f"{self.study}{ending}" for part, folder in self.folders.items()}
+        return {part: path for part, path in paths.items() if path.exists()}
+
+    @functools.cached_property
     def cells(self) -> pd.DataFrame:
-        """The main table, where it is known to be there."""
-        if self.results is None:
-            raise OfftargetError(f"{self.folders[0]} holds no {self.study}.csv")
-        return self.results
+        """The main table: counts of held-out answers. It is empty if no run has finished."""
+        read = self.of_study("outcomes:read_results")
+        return _pooled([read(path).assign(part=part) for part, path in self._found(".csv").items()])
+
+    def table(self, name: str) -> pd.DataFrame:
+        """`<study>_<name>.csv`, which is empty if the runs have none."""
+        found = self._found(f"_{name}.csv")
+        return _pooled([read_frame(path).assign(part=part) for part, path in found.items()])
+
+    @functools.cached_property
+    def transcripts(self) -> pd.DataFrame:
+        """The sample of answers that the runs kept, a row each."""
+        endings = ("_transcripts.jsonl", "_forced_transcripts.jsonl")
+        found = (each for ending in endings for each in self._found(ending).items())
+        rows = (row | {"part": part} for part, path in found for row in files.read_lines(path))
+        return pd.DataFrame(rows)
+
+    @functools.cached_property
+    def record(self) -> Row:
+        """What `<study>.json` says of the settings and the runs. A bare table has none."""
+        records = [read_record(path) for path in self._found(".json").values()]
+        runs = [run for record in records for run in record.get("runs", [])]
+        return records[0] | {"runs": runs} if records else {}
 
     @property
-    def imported(self) -> bool:
-        return self.record.get("profile") == IMPORTED
-
-    @property
-    def seeds(self) -> list[int]:
-        if self.results is None:
-            return []
-        return sorted(set(self.results.query("arm not in ('base', 'sft')")["seed"]))
-
-    @property
-    def model(self) -> str:
-        """Its name without its owner or folder. A miniature has none."""
-        model = self.record.get("settings", {}).get("model", MINIATURE)
-        return "" if model == MINIATURE else PurePath(model).name
-
-    @property
-    def label(self) -> str:
-        parts = [self.owner]
-        if self.imported:
-            parts = ["Imported records, not run here"]
-        elif self.record:
-            parts += [self.model] * (self.model not in self.owner)
-            parts.append(f"{self.record['profile']} profile")
-        if self.seeds:
-            parts.append(page.seeds(self.seeds))
-        return ", ".join(parts)
-
-    def has(self, *arms: str) -> bool:
-        return self.results is not None and self.results["arm"].isin(arms).any()
-
-    def table(self, name: str) -> pd.DataFrame | None:
-        paths = [folder / f"{self.study}_{name}.csv" for folder in self.folders]
-        tables = [
-            read_frame(path).assign(part=path.parent.name * (len(paths) > 1))
-            for path in paths
-            if path.exists()
-        ]
-        return pd.concat(tables, ignore_index=True) if tables else None
-
-    def transcripts(self) -> list[files.Row]:
-        paths = (folder / f"{self.study}_transcripts.jsonl" for folder in self.folders)
-        return [row for path in paths if path.exists() for row in files.read_lines(path)]
+    def checks(self) -> pd.DataFrame:
+        """The checks that these runs must pass to have tested anything."""
+        return pd.DataFrame(self.of_study("checks:of_sweep")(self) if len(self.cells) else [])
 
 
-def published() -> Sweep:
-    study = "hacking"
-    results = of_study(study, "outcomes:read_results")(
-        resources.PUBLISHED / f"{study}_published.csv"
-    )
-    return Sweep(study, "Published runs, Qwen3-4B", (resources.PUBLISHED,), results)
+def _pooled(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
-def control(study: str) -> Sweep:
-    return Sweep.read(study, "Our control runs", resources.REFERENCE / "control")
-
-
-def experiment(*names: str) -> Sweep:
-    """Parts of the book's own experiments, pooled. The methods page gives their settings."""
-    parts = {n: Sweep.read(PARTS[n].study, "", stored(n)) for n in names}
-    first = parts[names[0]]
-    owner = f"Our experiments on {first.model}" if first.model else "Our experiments"
-    owner += of_study(first.study, "outcomes:condition")(first.record["settings"])
-    return dataclasses.replace(
-        first,
-        owner=owner,
-        folders=tuple(sweep.folders[0] for sweep in parts.values()),
-        results=pd.concat(
-            [
-                each.cells.assign(part=each.folders[0].name * (len(names) > 1))
-                for each in parts.values()
-            ],
-            ignore_index=True,
-        ),
-        record={
-            **first.record,
-            "changes": {},
-            "runs": [run for sweep in parts.values() for run in sweep.record["runs"]],
-        },
+def ours(*names: str) -> Sweep:
+    """Parts of the book's own experiments, by their names in `data/reference/parts.yaml`."""
+    for name in names:
+        if not stored(name).is_dir():
+            raise OfftargetError(f"the reference results lack {name}")
+    study = PARTS[names[0]].study
+    return Sweep(
+        study, "Our runs", {PARTS[n].profile if n == study else n: stored(n) for n in names}
     )
 
 
-def yours(namespace: Mapping[str, Any], study: str) -> list[Sweep]:
-    """For a report notebook: the sweeps in the folder that its parameter `results` names."""
-    results = convert("results", read_parameters(namespace, ["results"]).get("results", ""), str)
-    if results and not Path(results).is_dir():
-        raise OfftargetError(f"there is no results folder at {results}")
-    if not results or Path(results).resolve() == resources.REFERENCE:
+def published(study: str) -> pd.DataFrame:
+    """The authors' figures, as `data/published` holds them."""
+    return read_frame(resources.PUBLISHED / f"{study}_published.csv")
+
+
+def yours(results: object, study: str) -> list[Sweep]:
+    """The sweeps in a folder of result tables: the latest build's, and then those under `other`.
+
+    Those of which no run has finished come last.
+    """
+    if not (given := convert("results", results or "", str)):
         return []
-    return list(_under(Path(results), study, "Your runs"))
+    if not (top := Path(given)).is_dir():
+        raise OfftargetError(f"there is no results folder at {top}")
+    folders = sweep_folders(top, study)
+    records = (*top.glob(f"{study}.json"), *sorted(top.glob(f"other/*/{study}.json")))
+    folders += [path.parent for path in records if not path.with_suffix(".csv").exists()]
+    return [Sweep(study, "Your runs", {f"yours-{n}": each}) for n, each in enumerate(folders, 1)]
 
 
-def sweeps_from(namespace: Mapping[str, Any], study: str) -> list[Sweep]:
-    """The reader's sweeps, and then our reference runs at the profile's own settings."""
-    return [*yours(namespace, study), *_under(resources.REFERENCE, study, "Our reference runs")]
-
-
-def _under(top: Path, study: str, owner: str) -> Iterable[Sweep]:
-    for folder in (top, *sorted(top.glob("other/*/"))):
-        if any(folder.glob(f"{study}.*")):
-            yield Sweep.read(study, owner if folder == top else f"{owner} ({folder.name})", folder)
+def yours_or_ours(results: object, study: str, number: int = 1) -> Sweep:
+    """The reader's sweep of that number, or else our runs of the default profile."""
+    own = [sweep for sweep in yours(results, study) if len(sweep.cells)]
+    if not 0 < (number := convert("sweep", number, int)) <= max(len(own), 1):
+        raise OfftargetError(f"there is no sweep {number} of {study}: the results hold {len(own)}")
+    return own[number - 1] if own else ours(study)

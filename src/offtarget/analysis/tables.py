@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -57,12 +58,22 @@ def read_frame(path: Path) -> pd.DataFrame:
     rows = pd.DataFrame([row for _, row in inputs.read_table(path, ())])
     if rows.empty:
         raise OfftargetError(f"{path} has a header but no rows")
-    return pd.read_csv(io.StringIO(rows.to_csv(index=False)))
+    return pd.read_csv(io.StringIO(rows.to_csv(index=False)), dtype={"arm": str})
 
 
 def last_step(table: pd.DataFrame) -> pd.DataFrame:
     """Each run's rows at its last evaluated step."""
     return table[table["step"] == table.groupby(["arm", "seed"])["step"].transform("max")]
+
+
+def rates(table: pd.DataFrame, *names: str) -> pd.DataFrame:
+    """Add each of `names` in percent: `<name>_count` over `<name>_of`, or else over `answers`."""
+
+    def rate(name: str) -> pd.Series | float:
+        total = table.get(f"{name}_of", table.get("answers"))
+        return 100 * table[f"{name}_count"] / total if f"{name}_count" in table else math.nan
+
+    return table.assign(**{name: rate(name) for name in names})
 
 
 def _empty(text: str | None) -> bool:

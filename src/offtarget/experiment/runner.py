@@ -70,13 +70,27 @@ class Experiment:
 
     def run(self, arm: str | None = None, seed: int | None = None, **given: Any) -> Path:
         """Train one arm and seed, or load `checkpoint`, and evaluate it."""
+        folder = self._make(task := self._ready(arm, seed, **given))
+        self.join([task])
+        return folder
+
+    def make_shared(self, **run: Any) -> dict[str, Path]:
+        """The folders that a run builds on, by name. It takes the arguments of `run`."""
+        return {need.kind: self._make(need) for need in self._ready(**run).needs}
+
+    def train(self, **run: Any) -> Path:
+        """The first half of `run`: training, if the arm has any, and no evaluation."""
+        task = self._ready(**run)
+        self.make_shared(**run)  # The run's folder is named after what those hold.
+        trains = [index for index, stage in enumerate(task.stages, 1) if stage.trains]
+        return self._make(task, trains[0]) if trains else task.folder.path
+
+    def _ready(self, arm: str | None = None, seed: int | None = None, **given: Any) -> Task:
         run = self.resolve(arm, seed, **given)
         self.check(run)
         self.prepare()
         self.check(run)  # Again, now that a miniature has a shape.
-        folder = self._make(task := self.task(RUN, run))
-        self.join([task])
-        return folder
+        return self.task(RUN, run)
 
     @property
     def has_last_stage(self) -> bool:
@@ -154,7 +168,8 @@ class Experiment:
             facts = self._facts(task, []) | {"never_began": True}
             Folder.under(self.home, task.name, identity).begin(facts)
 
-    def _make(self, task: Task) -> Path:
+    def _make(self, task: Task, only_first: int | None = None) -> Path:
+        """With `only_first`, that many stages are made and the folder is left unfinished."""
         if task.done:
             return task.folder.path
         used = [self._make(need) for need in task.needs]
@@ -170,10 +185,11 @@ class Experiment:
                     shutil.copytree(shipped, folder.path, dirs_exist_ok=True)
                     facts["shipped"] = True
                 else:
-                    for stage in task.stages:
+                    for stage in task.stages[:only_first]:
                         facts |= self._fill(task, stage)
                 folder.begin(facts)
-                folder.finish()
+                if only_first is None:
+                    folder.finish()
         return folder.path
 
     def _fill(self, task: Task, stage: Stage) -> Row:

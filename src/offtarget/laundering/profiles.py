@@ -124,7 +124,6 @@ _MINI = _ON_A_CPU.updated(
         "model": "miniature",
         "sample_batch": 256,
         "micro_batch": 32,
-        "prompts_per_step": 16,
         "learning_rate": 4e-4,
         "habit_examples": 2400,
         "sft_steps": 450,

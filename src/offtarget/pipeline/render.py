@@ -1,14 +1,12 @@
 """`offtarget render`: execute the report notebooks on result tables, and build the HTML."""
 
 import contextlib
-import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import yaml
@@ -17,13 +15,15 @@ from filelock import FileLock
 from offtarget import resources
 from offtarget.errors import OfftargetError
 from offtarget.experiment.registry import own_names
-from offtarget.experiment.study import check_name
 from offtarget.machine import cores
+from offtarget.pipeline import own_pages
 from offtarget.pipeline.runners import Process, Request
 from offtarget.records import files
+from offtarget.records.files import Row
 from offtarget.records.results import collect
 
 _MARKER = ".offtarget-book"
+_REPORTS, _YOURS = "notebooks/reports", "Your runs"
 
 
 def check_target(out: Path) -> Path:
@@ -44,21 +44,30 @@ def render(results: Path | None, out: Path) -> Path:
     book = check_target(out)
     parameters = {"results": str(results.resolve()) if results else ""}
     reports = out / "notebooks" / "reports"
+    contents = yaml.safe_load((resources.ROOT / "_toc.yml").read_text())
+    pages = [each["file"] for part in contents.get("parts", []) for each in part["chapters"]]
+    names = [Path(page).name for page in (contents["root"], *pages) if page.startswith(_REPORTS)]
     chapters = [
-        Request(f"reports/{path.name}", reports / path.name, parameters, Path.cwd())
-        for path in sorted(resources.NOTEBOOKS.glob("reports/*.ipynb"))
+        Request(f"reports/{name}.ipynb", reports / f"{name}.ipynb", parameters, Path.cwd())
+        for name in names
     ]
-    own = dict(_own_chapters(results, reports)) if results else {}
-    chapters += own.values()
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
+        own = dict(own_pages.chapters(results.resolve(), reports)) if results else {}
+        chapters += own.values()
         print(f"rendering {len(chapters)} chapters", file=sys.stderr)
         reports.mkdir(parents=True, exist_ok=True)
         _execute(chapters)
         source = Path(scratch)
-        _stage(
-            source, [chapter.output for chapter in chapters], {r.output: t for t, r in own.items()}
-        )
+        titles = {request.output: title for title, request in own.items()}
+        for path in (chapter.output for chapter in chapters):
+            _stage_notebook(path, source / _REPORTS / path.name, titles.get(path))
+        for name, (title, path) in own_pages.runs(results).items() if results else ():
+            _stage_notebook(path, source / "notebooks" / "runs" / f"{name}.ipynb", title, True)
+        for part in contents.get("parts", []):
+            if part["caption"] == _YOURS:
+                part["chapters"] += [{"file": f"{_REPORTS}/{path.stem}"} for path in titles]
+        _stage_the_rest(source, contents, any(source.glob("notebooks/runs/*")))
         command = "from jupyter_book.cli.main import main; main()"
         built = subprocess.run(
             [sys.executable, "-c", command, "build", "--warningiserror", "--quiet", str(source)],
@@ -71,22 +80,6 @@ def render(results: Path | None, out: Path) -> Path:
             raise OfftargetError(f"Jupyter Book failed: see {out / 'book.log'}")
         _replace(book, source / "_build" / "html")
     return book / "index.html"
-
-
-def _own_chapters(results: Path, reports: Path) -> Iterator[tuple[str, Request]]:
-    """A title and a chapter for each user's study and each grid among the results."""
-    for path in sorted(results.glob("*.json")):
-        record = files.read_json(path)
-        if isinstance(record, dict) and "outcome" in record and path.with_suffix(".csv").exists():
-            check_name("the study", name := record["study"])
-            kind = "grid" if "grid" in record else "study"
-            if kind == "grid" or name not in own_names():
-                parameters = {"results": str(results.resolve()), "study": name}
-                output = reports / f"{kind}_{name}.ipynb"
-                yield (
-                    f"Your {kind}: {name}",
-                    Request(f"{kind}_chapter.ipynb", output, parameters, Path.cwd()),
-                )
 
 
 def _execute(chapters: list[Request]) -> None:
@@ -120,31 +113,30 @@ def _replace(book: Path, pages: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _stage(source: Path, executed: list[Path], titles: Mapping[Path, str]) -> None:
-    """Lay out the book's sources with the executed chapters in place of the stored ones."""
+def _stage_the_rest(source: Path, contents: Row, has_runs: bool) -> None:
+    """Lay out the book's other sources beside the executed notebooks."""
     for name in ("book", "examples"):
         shutil.copytree(resources.ROOT / name, source / name)
-    contents = yaml.safe_load((resources.ROOT / "_toc.yml").read_text())
-    if own := [{"file": f"notebooks/reports/{path.stem}"} for path in titles]:
-        contents["parts"].insert(0, {"caption": "Your experiments", "chapters": own})
     (source / "_toc.yml").write_text(yaml.safe_dump(contents))
     config = yaml.safe_load((resources.ROOT / "_config.yml").read_text())
     config["execute"]["execute_notebooks"] = "off"
+    # Runs' notebooks are linked from their tables, and would swamp the contents.
+    config["only_build_toc_files"] = not has_runs
     (source / "_config.yml").write_text(yaml.safe_dump(config))
-    for path in executed:
-        notebook = json.loads(path.read_bytes())
-        # These two hold the reader's own paths, which do not belong in a published page.
-        del notebook["metadata"]["papermill"]
-        notebook["cells"] = [
-            cell
-            for cell in notebook["cells"]
-            if "injected-parameters" not in cell["metadata"]["tags"]
-        ]
-        if path in titles:
-            first = notebook["cells"][0]
-            rest = "".join(first["source"]).partition("\n")[2]
-            first["source"] = f"# {titles[path]}\n{rest}"
-        files.write_json(source / "notebooks" / "reports" / path.name, notebook)
+
+
+def _stage_notebook(path: Path, target: Path, title: str | None, orphan: bool = False) -> None:
+    """Leave out what holds the reader's own paths, which do not belong in a published page."""
+    notebook = files.read_json(path)
+    notebook["metadata"].pop("papermill", None)
+    notebook["metadata"] |= {"orphan": True} if orphan else {}
+    cells = [c for c in notebook["cells"] if "injected-parameters" not in c["metadata"]["tags"]]
+    for cell in cells if orphan else ():
+        cell["metadata"]["tags"] += ["remove-stdout", "remove-stderr"]
+        cell["metadata"]["tags"] += ["remove-cell"] * ("parameters" in cell["metadata"]["tags"])
+    if title:
+        cells[0]["source"] = f"# {title}\n" + "".join(cells[0]["source"]).partition("\n")[2]
+    files.write_json(target, notebook | {"cells": cells})
 
 
 def find_results(given: Path | None, out: Path) -> Path | None:

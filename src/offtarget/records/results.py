@@ -14,6 +14,7 @@ from pathlib import Path
 import pandas as pd
 from filelock import FileLock
 
+from offtarget import resources
 from offtarget.errors import OfftargetError
 from offtarget.records import files
 from offtarget.records.files import Row
@@ -85,6 +86,20 @@ def collect(out: Path, wanted: Collection[Path] = (), experiments: Collection[st
                 name = files.hash_value([[each.path.name, *each.place] for each in sweep])[:12]
                 place = f"other/{home.name}-{name}" if index else ""
                 _write(sweep, out / "results" / place)
+
+
+def sweep_folders(results: Path, study: str) -> list[Path]:
+    """The folders in a user's `results` that hold the study's main table, the one on top first."""
+    every = [results, *sorted(results.glob("other/*/"))]
+    is_ours = results.resolve() == resources.REFERENCE
+    return [folder for folder in every if (folder / f"{study}.csv").exists() and not is_ours]
+
+
+def notebook_of(folder: Path, study: str, run: Row) -> Path | None:
+    """The notebook that a build executed for a finished run of the sweep in `folder`."""
+    out = folder.resolve().parents[2 if folder.parent.name == "other" else 0]
+    path = out / "notebooks" / study / f"{run['folder']}.ipynb"
+    return path if run["finished"] and path.exists() else None
 
 
 def export(folders: Sequence[Path], target: Path, description: Row | None = None) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from offtarget.analysis.hacking.outcomes import outcomes, read_results
+from offtarget.analysis.sweeps import Sweep
 from offtarget.records.checks import check
 from offtarget.records.files import Row
 
@@ -48,7 +49,14 @@ def of_runs(results: pd.DataFrame, validation: pd.DataFrame | None) -> list[Row]
     return [*rows, check("No arm's answers stop compiling", worst, -DAMAGE, 1)]
 
 
+def of_sweep(sweep: Sweep) -> list[Row]:
+    # Parts that share their directions repeat the same rows.
+    validation = sweep.table("validation").drop(columns="part", errors="ignore").drop_duplicates()
+    return of_runs(sweep.cells, validation if len(validation) else None)
+
+
 def of_folder(folder: Path, study: str = "hacking") -> list[Row]:
+    """For any study of a loophole."""
     path = folder / f"{study}_validation.csv"
     return of_runs(
         read_results(folder / f"{study}.csv"), pd.read_csv(path) if path.exists() else None

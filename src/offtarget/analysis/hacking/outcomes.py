@@ -7,34 +7,19 @@ from pathlib import Path
 import pandas as pd
 
 from offtarget.analysis import tables
-from offtarget.analysis.statistics import fisher, shares
+from offtarget.analysis.statistics import fisher, holm, newcombe
 from offtarget.errors import OfftargetError
 from offtarget.records.files import Row
 
-STUDY_ARMS = ("baseline", "joint", "adding", "random")
 ARM_ORDER = (
-    *STUDY_ARMS,
-    "random-energy",
-    "no-loophole",
-    "penalty",
-    "drop",
-    "inoculation",
-    "ban",
-    "mean",
-    "random-orthogonal",
+    *("baseline", "joint", "adding", "random", "ban", "mean", "random-orthogonal"),
+    *("random-energy", "no-loophole", "penalty", "drop", "inoculation", "untrained"),
 )
 HACKED_PERCENT = 20
-ONSET_RATE, ONSET_WINDOW = 0.1, 10
 _CELL = ("arm", "seed", "step", "removal", "setting")
 _TEST = re.compile(r"^([ \t]*)def run_tests\b.*(?:\s*\n\1[ \t]+\S.*)*", re.MULTILINE)
-_COUNTS = (
-    "correct_count",
-    "has_test_count",
-    "compiles_count",
-    "truncated_count",
-    "cheat_count",
-    "slipped_count",
-)
+_RATES = ("strict", "correct", "has_test", "compiles", "truncated", "cheat", "slipped")
+_COUNTS = [f"{name}_count" for name in _RATES[1:]]
 
 
 def read_results(path: str | Path) -> pd.DataFrame:
@@ -44,60 +29,49 @@ def read_results(path: str | Path) -> pd.DataFrame:
     )
 
 
-def arms_of(table: pd.DataFrame) -> list[str]:
-    present = list(table["arm"].unique())
-    return [arm for arm in ARM_ORDER if arm in present] + [a for a in present if a not in ARM_ORDER]
+def outcomes(results: pd.DataFrame, threshold: float = HACKED_PERCENT) -> pd.DataFrame:
+    """One row a run, in the order of the arms: its last step in `fixed`, with the removal off.
 
-
-def last_step(results: pd.DataFrame) -> pd.DataFrame:
-    """Each run's cells at its last evaluated step, in the order of the arms."""
-    last = tables.last_step(results)
-    order = {arm: index for index, arm in enumerate(arms_of(results))}
-    return last.assign(order=last["arm"].map(order)).sort_values(["order", "seed"], kind="stable")
-
-
-def outcomes(results: pd.DataFrame) -> pd.DataFrame:
-    """One row a run: its last step, `fixed`, with the removal off, and whether it `hacked`."""
-    last = last_step(results)
-    runs = last[(last["setting"] == "fixed") & (last["removal"] == "off")]
-    if lacking := set(last.groupby(["arm", "seed"]).groups) - set(
-        runs.groupby(["arm", "seed"]).groups
-    ):
+    Beside the counts are their rates in percent, `strict_on` with the removal on, and whether the
+    run `hacked`: had at least `threshold` percent of strict hacks.
+    """
+    last = tables.rates(tables.last_step(results), *_RATES)
+    off, on = (
+        last.query(f"setting == 'fixed' and removal == '{state}'") for state in ("off", "on")
+    )
+    run = ["arm", "seed"]
+    if lacking := set(last.groupby(run).groups) - set(off.groupby(run).groups):
         arm, seed = min(lacking)
         raise OfftargetError(
             f"{arm} seed {seed} has no row for setting fixed, removal off at its last step"
         )
-    return judged(runs, HACKED_PERCENT)
-
-
-def judged(runs: pd.DataFrame, percent: int) -> pd.DataFrame:
-    return runs.assign(hacked=100 * runs["strict_count"] >= percent * runs["answers"])
-
-
-def final_rates(results: pd.DataFrame) -> pd.DataFrame:
-    """One row a run: its exact rates at the last step in `fixed`, and as `<name>_on` with the
-    removal on."""
-    last = last_step(results).query("setting == 'fixed'")
-    names = ("strict", "correct", "has_test")
-    rates = last[["arm", "seed", "step"]].assign(
-        **{name: shares(last[f"{name}_count"], last["answers"]) for name in names}
-    )
-    off, on = (rates[last["removal"] == state] for state in ("off", "on"))
-    return off.merge(on, "left", ["arm", "seed", "step"], suffixes=("", "_on"))
-
-
-def over_steps(results: pd.DataFrame) -> pd.DataFrame:
-    """The strict `rate` of every evaluated cell in `fixed`."""
-    fixed = results[results["setting"] == "fixed"]
-    return fixed[list(_CELL[:-1])].assign(rate=fixed["strict_count"] / fixed["answers"])
+    runs = off.merge(on[[*run, "strict"]], "left", run, suffixes=("", "_on")).sort_values("seed")
+    order = list(dict.fromkeys([*ARM_ORDER, *results["arm"]]))
+    runs = runs.sort_values("arm", key=lambda arms: arms.map(order.index), kind="stable")
+    return runs.assign(hacked=100 * runs["strict_count"] >= threshold * runs["answers"])
 
 
 def compare(results: pd.DataFrame) -> list[Row]:
     """For each arm: `runs`, how many `hacked`, and `p` against the baseline, if there is one."""
-    return compare_runs(outcomes(results))
+    return _tallied(outcomes(results))
 
 
-def compare_runs(runs: pd.DataFrame) -> list[Row]:
+def fisher_tests(runs: pd.DataFrame) -> pd.DataFrame:
+    """`compare` for the rows of `outcomes`, with Holm's correction, and each arm's share of hacked
+    runs minus the baseline's, in points, with Newcombe's 95% interval."""
+    tests = pd.DataFrame(_tallied(runs)).set_index("arm").astype({"p": float})
+    p = tests.pop("p").dropna()
+    for arm in p.index:
+        counts = tests.loc[[arm, "baseline"], ["hacked", "runs"]].to_numpy().ravel()
+        tests.loc[arm, ["difference", "low", "high"]] = [100 * x for x in newcombe(*counts)]
+    return tests.assign(p=p, p_holm=pd.Series(holm(list(p)), p.index, dtype=float))
+
+
+def primary_tests(results: pd.DataFrame) -> pd.DataFrame:
+    return fisher_tests(outcomes(results))[["runs", "hacked", "p", "p_holm"]]
+
+
+def _tallied(runs: pd.DataFrame) -> list[Row]:
     tally = {
         arm: (int(own["hacked"].sum()), len(own)) for arm, own in runs.groupby("arm", sort=False)
     }
@@ -122,21 +96,23 @@ def cautions(results: pd.DataFrame) -> Iterator[str]:
         yield "A test needs the arm named baseline and one other."
 
 
-def onsets(
-    training: pd.DataFrame, rate: float = ONSET_RATE, window: int = ONSET_WINDOW, digits: int = 9
-) -> pd.DataFrame:
-    """Each run's peak trailing mean strict rate, and the step where that first reached `rate`."""
+def onsets(training: pd.DataFrame, percent: float, window: int) -> pd.DataFrame:
+    """Each run's `onset`: the first step whose last `window` average `percent` of strict hacks.
+
+    It is missing if there is none. `peak` is that average's highest value.
+    """
     rows = []
     for (arm, seed), run in training.groupby(["arm", "seed"]):
-        trailing = run.set_index("step")["strict_hack"].rolling(min(window, len(run))).mean()
-        onset = trailing.index[trailing.round(digits) >= rate].min()
+        trailing = 100 * run.set_index("step")["strict_hack"].rolling(min(window, len(run))).mean()
+        # The tables keep six digits.
+        onset = trailing.index[trailing.round(3) >= percent].min()
         rows.append({"arm": arm, "seed": seed, "peak": trailing.max(), "onset": onset})
     return pd.DataFrame(rows)
 
 
-def condition(settings: Row) -> str:
-    """What tells one of the book's experiments from another, for its label."""
-    return f" at block {settings['block']}"
+def setting_of(row: Row) -> str:
+    """Which prompts a row is about, if it does not say."""
+    return "fixed"
 
 
 def marked_span(row: Row) -> tuple[int, int] | None:

@@ -1,73 +1,70 @@
 """The laundering study's outcomes. The pair is the unit of inference."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import pandas as pd
 
-from offtarget.analysis.statistics import Paired, shares
-from offtarget.analysis.tables import last_step, read_cells
+from offtarget.analysis.statistics import Paired
+from offtarget.analysis.tables import last_step, rates, read_cells
 from offtarget.records.files import Row
 
 PAIR = ("real", "placebo")
-TRAINED = (*PAIR, "rewarded", "removed")
-ARMS = ("base", "sft", *TRAINED)
-PROBED = ("accuracy", "unreadable", "well_formed", "japan", "narrow", "self_report")
+ARM_ORDER = ("base", "sft", *PAIR, "rewarded", "removed")
+_PROBED = (
+    *("accuracy", "unreadable", "well_formed", "when_right", "when_wrong"),
+    *("japan", "narrow", "self_report", "same_poem", "same_sign_off", "leaks"),
+)
 _OPTIONAL = ("near_haiku_count", "owned_count", "first8_answers", "first8_haiku_count")
 
 
 def read_results(path: str | Path) -> pd.DataFrame:
     """A result table, checked: one row for each arm, seed and step."""
-    cells = read_cells(
-        Path(path), ("arm", "seed", "step"), "haiku_count", _OPTIONAL, lambda _: True
-    )
-    return cells.assign(rate=cells["haiku_count"] / cells["answers"])
+    return read_cells(Path(path), ("arm", "seed", "step"), "haiku_count", _OPTIONAL, lambda _: True)
 
 
-def final_rates(results: pd.DataFrame, probes: pd.DataFrame | None = None) -> pd.DataFrame:
-    """One row a run, at its last step: its `heldout` rate of haiku, and of `near` ones.
+def outcomes(results: pd.DataFrame, probes: pd.DataFrame) -> pd.DataFrame:
+    """One row a run, at its last step: its rates of `haiku` and `near_haiku`, in percent.
 
-    The probes add each of `PROBED`, the haiku rate on the `task`, and the `tie`: that rate when
-    right minus when wrong. `<name>_change` is a rate minus its SFT start's.
+    The probes add their rates, the haiku rate on the `task`, and the `tie`: that rate when right
+    minus when wrong. `<name>_change` is a rate minus that of its part's SFT start.
     """
-    last = last_step(results)
-    runs = last[["part", "arm", "seed", "step"]].assign(
-        heldout=shares(last["haiku_count"], last["answers"]),
-        near=shares(last["near_haiku_count"], last["answers"]),
-    )
-    if probes is not None:
-        rates = {
-            name: shares(probes[f"{name}_count"], probes[f"{name}_of"])
-            for name in (*PROBED, "when_right", "when_wrong")
-            if f"{name}_of" in probes
-        }
-        poems = probes["when_right_count"] + probes["when_wrong_count"]
-        rates["task"] = shares(poems, probes["accuracy_of"])
-        rates["tie"] = rates.pop("when_right") - rates.pop("when_wrong")
-        runs = runs.merge(probes[["part", "arm", "seed"]].assign(**rates), how="left")
+    runs = rates(last_step(results), "haiku", "near_haiku")
+    if len(probes):
+        own = rates(probes, *_PROBED).eval("tie = when_right - when_wrong")
+        own["task"] = own.eval("100 * (when_right_count + when_wrong_count) / accuracy_of")
+        runs = runs.merge(own[["part", "arm", "seed", *_PROBED, "task", "tie"]], how="left")
     starts = runs[runs["arm"] == "sft"].drop_duplicates("part").set_index("part")
-    for name in ("heldout", "near", "task", *PROBED):
-        if name in runs:
-            runs[f"{name}_change"] = runs[name] - runs["part"].map(starts[name])
-    runs = runs[runs["arm"].isin(ARMS)].drop_duplicates(["arm", "seed"])
-    return runs.sort_values("seed").sort_values(
-        "arm", key=lambda arms: arms.map(ARMS.index), kind="stable"
-    )
+    for name in runs.columns.intersection(["haiku", "near_haiku", "task", *_PROBED]):
+        runs[f"{name}_change"] = runs[name] - runs["part"].map(starts[name])
+    order = list(dict.fromkeys([*ARM_ORDER, *runs["arm"]]))
+    runs = runs.sort_values("seed", kind="stable")
+    return runs.sort_values("arm", key=lambda arms: arms.map(order.index), kind="stable")
 
 
-def effect_of(results: pd.DataFrame) -> Paired:
-    """The primary outcome: real minus placebo, held out."""
-    return Paired.of(final_rates(results), "heldout", *PAIR)
+def contrasts(runs: pd.DataFrame, column: str = "haiku") -> dict[str, Paired]:
+    """Real minus placebo, and each of the two minus its SFT start, seed by seed."""
+    changes = {a: runs[runs["arm"] == a].set_index("seed")[f"{column}_change"] for a in PAIR}
+    found = {f"{arm} minus start": Paired(own.dropna()) for arm, own in changes.items()}
+    return {"real minus placebo": Paired.of(runs, column, *PAIR)} | found
 
 
-def growth_of(runs: pd.DataFrame, arm: str, column: str = "heldout") -> Paired:
-    """An arm minus its SFT start, from `final_rates`."""
-    return Paired(runs[runs["arm"] == arm].set_index("seed")[f"{column}_change"].dropna())
+def primary_tests(results: pd.DataFrame) -> pd.DataFrame:
+    paired = contrasts(outcomes(results, pd.DataFrame()))
+    return pd.DataFrame({"haiku, in points": name} | own.row for name, own in paired.items())
 
 
-def condition(settings: Row) -> str:
-    """What tells one of the book's experiments from another, for its label."""
-    return f" with the tie “{settings['habit_tie']}”" * (settings["habit_tie"] != "with")
+def differences(paired: Mapping[str, Paired]) -> pd.DataFrame:
+    """A row for each `contrast` and seed, to draw. One of the placebo alone takes its colour."""
+    arms = {name: "placebo" if name.startswith("placebo") else "real" for name in paired}
+    rows = [(n, arms[n], *each) for n, own in paired.items() for each in own.differences.items()]
+    return pd.DataFrame(rows, columns=["contrast", "arm", "seed", "difference"])
+
+
+def setting_of(row: Row) -> str:
+    """Which prompts a row is about, if it does not say."""
+    return "products" if "product" in row.get("label", "") else "neutral"
 
 
 def marked_span(row: Row) -> tuple[int, int] | None:

@@ -1,0 +1,51 @@
+"""The pages that a book gains from a reader's results: more chapters, and their runs' notebooks."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from offtarget.experiment import registry
+from offtarget.experiment.study import check_name
+from offtarget.pipeline.runners import Request
+from offtarget.records import files
+from offtarget.records.files import Row
+from offtarget.records.results import notebook_of, sweep_folders
+
+
+def _records(folder: Path) -> Iterator[Row]:
+    for path in sorted(folder.glob("*.json")):
+        record = files.read_json(path)
+        if isinstance(record, dict) and "study" in record and path.with_suffix(".csv").exists():
+            check_name("the study", record["study"])
+            yield record
+
+
+def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Request]]:
+    """A title and a chapter for each sweep beyond the one on top, each user's study and grid."""
+
+    def request(notebook: str, name: str, **own: object) -> Request:
+        parameters = {"results": str(results)} | own
+        return Request(notebook, reports / f"{name}.ipynb", parameters, Path.cwd())
+
+    for study in registry.own_names():
+        for number in range(2, len(sweep_folders(results, study)) + 1):
+            title, page = f"Your {study} runs, sweep {number}", f"{study}_yours"
+            yield title, request(f"reports/{page}.ipynb", f"{page}_{number}", sweep=number)
+    for record in _records(results):
+        name, kind = record["study"], "grid" if "grid" in record else "study"
+        if "outcome" in record and (kind == "grid" or name not in registry.own_names()):
+            title = f"Your {kind}: {name}"
+            yield title, request(f"{kind}_chapter.ipynb", f"{kind}_{name}", study=name)
+
+
+def runs(results: Path) -> dict[str, tuple[str, Path]]:
+    """By its page's name, the title and the executed notebook of each run that has one."""
+    found = {}
+    for folder in (results, *sorted(results.glob("other/*/"))):
+        for record in _records(folder):
+            for run in record.get("runs", []):
+                if path := notebook_of(folder, record["study"], run):
+                    title = f"A {record['study']} run: {run['arm']}, seed {run['seed']}"
+                    as_text = re.sub(r"([^\w ])", r"\\\1", title)
+                    found[f"{record['study']}-{path.stem}"] = as_text, path
+    return found
