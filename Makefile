@@ -16,9 +16,7 @@ lint: install
 
 # The README's figure, from the reference results.
 figure: install
-	$(BIN)/python -c "import sys; from offtarget.analysis import page, sweeps; \
-	from offtarget.analysis.hacking.seeds import PARTS, picture; \
-	sys.stdout.buffer.write(page.svg(picture(sweeps.experiment(*PARTS).cells)))" > book/headline.svg
+	$(BIN)/python book/headline.py
 
 install: .venv/installed
 

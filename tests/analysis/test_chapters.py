@@ -229,7 +229,7 @@ def test_the_reference_stays_small():
 def test_the_readmes_figure_and_numbers_are_the_front_pages():
     front, _ = chapter("introduction")
     readme = (resources.ROOT / "README.md").read_text()
-    for name in ("baseline", "joint", "ban", "back", "effect", "against"):
+    for name in ("baseline", "joint", "ban", "delay", "effect", "against"):
         assert front["glued"][name] in readme, name
     drawn = runpy.run_path(resources.ROOT / "book/headline.py")["draw"]()
     assert page.svg(drawn) == (resources.ROOT / "book/headline.svg").read_bytes(), "run make figure"

@@ -37,7 +37,6 @@ def panels(across: int = 1, height: float = 2.6, sharey: bool = True) -> Any:
     found = figure.subplots(1, across, sharey=sharey)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-        axes.title.set_size(10)
     return found
 
 
