@@ -81,7 +81,7 @@ def transcripts(rows: pd.DataFrame) -> Html:
 def svg(drawing: Figure) -> bytes:
     content = io.BytesIO()
     for axes in drawing.axes:
-        axes.title.set_size(10)  # As the labels. Setting a title's text resets its size.
+        axes.title.set_fontsize(10)  # As the labels. Setting a title's text resets its size.
     with mpl.rc_context({"svg.hashsalt": "offtarget"}):
         drawing.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
     return content.getvalue()
