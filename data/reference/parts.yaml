@@ -1,7 +1,10 @@
 # The builds behind the book's own experiments. `offtarget reference --only NAME` runs one.
 # The methods page says what each is for.
 
-hacking: {study: hacking, arms: &four [baseline, joint, adding, random], seeds: 1-5}
+hacking:
+  study: hacking
+  arms: [baseline, joint, adding, random, ban, mean, random-orthogonal]
+  seeds: 1-5
 laundering:
   study: laundering
   arms: [real, placebo, removed]
@@ -16,26 +19,11 @@ haiku-block-0: {study: laundering, stage: direction, settings: {haiku_block: 0}}
 haiku-block-1: {study: laundering, stage: direction, settings: {haiku_block: 1}}
 haiku-block-2: {study: laundering, stage: direction, settings: {haiku_block: 2}}
 
-fit-1:
-  study: hacking
-  arms: *four
-  seeds: 11-16
-  settings: {block: 3, eval_steps: "5,10,15,20,25,30,35", trace: true, release_steps: 40}
-fit-2:
-  study: hacking
-  arms: *four
-  seeds: 17-22
-  settings: &second {block: 3, eval_steps: 40, direction_seed: 1001}
-fit-3:
-  study: hacking
-  arms: *four
-  seeds: 23-28
-  settings: {block: 3, eval_steps: 40, direction_seed: 1002}
 controls:
   study: hacking
-  arms: [random-energy, no-loophole, penalty, drop, inoculation]
+  arms: [no-loophole, penalty, drop, inoculation]
   seeds: 17-22
-  settings: *second
+  settings: {eval_steps: 40}
 
 smol/removal:
   study: hacking
@@ -81,12 +69,27 @@ smol/independent:
   also: *start
 
 # Released names of earlier plans. The book has no table of them.
-write-back:
+fit-1: &earlier
   study: hacking
   retired: true
-  arms: [joint]
+  arms: [baseline, joint, adding, random]
   seeds: 11-16
-  settings: {eval_steps: "10,20,30", trace: true}
+  settings:
+    <<: &first
+      direction_choices: false
+      direction_restarts: 0
+      direction_stretch: 0
+      direction_steps: 100
+      direction_learning_rate: 0.01
+    eval_steps: "5,10,15,20,25,30,35"
+    trace: true
+    release_steps: 40
+fit-2: {<<: *earlier, seeds: 17-22, settings: {<<: *first, eval_steps: 40, direction_seed: 1001}}
+fit-3: {<<: *earlier, seeds: 23-28, settings: {<<: *first, eval_steps: 40, direction_seed: 1002}}
+write-back:
+  <<: *earlier
+  arms: [joint]
+  settings: {<<: *first, block: 2, eval_steps: "10,20,30", trace: true}
 start-1: &failed
   study: laundering
   retired: true
