@@ -23,7 +23,7 @@ controls:
   study: hacking
   arms: [no-loophole, penalty, drop, inoculation]
   seeds: 17-22
-  settings: {eval_steps: 40}
+  settings: {block: 3, eval_steps: 40, direction_seed: 1001}
 
 smol/removal:
   study: hacking
