@@ -69,7 +69,7 @@ def test_onset_is_where_the_trailing_mean_reaches_a_tenth():
     [
         ("analysis.about, offtarget.analysis.drawing, offtarget.pipeline.build", "torch"),
         ("hacking.arms", "papermill"),
-        ("laundering.arms", "offtarget.hacking"),
+        ("laundering.study", "offtarget.hacking"),
         ("cli", "numpy"),
         ("analysis", "statsmodels"),
         ("laundering.judge", "openai"),
