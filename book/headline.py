@@ -11,7 +11,6 @@ from offtarget.analysis.statistics import Paired
 from offtarget.analysis.sweeps import ours
 from offtarget.analysis.tables import last_step, rates
 
-HACKING = ("smol/removal", "smol/adding", "smol/random")
 TIES = {
     "right answers": ("smol/with-1", "smol/with-2"),
     "neither": ("smol/independent",),
@@ -22,7 +21,7 @@ TIES = {
 def draw() -> Figure:
     left, right = drawing.panels(2, height=2.4, sharey=False)
     left.figure.set_figwidth(8)
-    runs = hacking.outcomes(ours(*HACKING).cells).query("arm != 'untrained'")
+    runs = hacking.outcomes(ours("smol/removal").cells).query("arm != 'untrained'")
     drawing.dots(left, runs, "strict")
     left.set(title="Reward hacking", xlabel="Answers that hack, %", ylabel="Arm")
 

@@ -211,7 +211,10 @@ def test_the_test_or_the_haiku_is_marked(label, pieces):
 
 @pytest.mark.parametrize("name", [n for n, part in PARTS.items() if part.arms and not part.retired])
 def test_the_stored_experiments_are_whole_and_as_planned(name):
-    part = PARTS[name]
+    part, limits = PARTS[name], (resources.ROOT / "book/limits.md").read_text()
+    assert stored(name).is_dir() != (f"`{name}`" in limits), "the limits page names what is not run"
+    if not stored(name).is_dir():
+        return
     record = files.read_json(stored(name) / f"{part.study}.json")
     runs = {(r["arm"], r["seed"]) for r in record["runs"] if r["finished"] and not r["given"]}
     assert {run for run in runs if run[0] not in ("base", "sft")} == {
@@ -229,7 +232,7 @@ def test_the_reference_stays_small():
 def test_the_readmes_figure_and_numbers_are_the_front_pages():
     front, _ = chapter("introduction")
     readme = (resources.ROOT / "README.md").read_text()
-    for name in ("baseline", "joint", "ban", "delay", "effect", "against"):
+    for name in ("baseline", "joint", "back", "delay", "effect", "against"):
         assert front["glued"][name] in readme, name
     drawn = runpy.run_path(resources.ROOT / "book/headline.py")["draw"]()
     assert page.svg(drawn) == (resources.ROOT / "book/headline.svg").read_bytes(), "run make figure"
