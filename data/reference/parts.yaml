@@ -23,7 +23,16 @@ controls:
   study: hacking
   arms: [no-loophole, penalty, drop, inoculation]
   seeds: 17-22
-  settings: {block: 3, eval_steps: 40, direction_seed: 1001}
+  settings:
+    <<: &first
+      direction_choices: false
+      direction_restarts: 0
+      direction_stretch: 0
+      direction_steps: 100
+      direction_learning_rate: 0.01
+    block: 3
+    eval_steps: 40
+    direction_seed: 1001
 
 smol/removal:
   study: hacking
@@ -75,12 +84,7 @@ fit-1: &earlier
   arms: [baseline, joint, adding, random]
   seeds: 11-16
   settings:
-    <<: &first
-      direction_choices: false
-      direction_restarts: 0
-      direction_stretch: 0
-      direction_steps: 100
-      direction_learning_rate: 0.01
+    <<: *first
     eval_steps: "5,10,15,20,25,30,35"
     trace: true
     release_steps: 40

@@ -220,7 +220,7 @@ def test_the_stored_experiments_are_whole_and_as_planned(name):
     assert {run for run in runs if run[0] not in ("base", "sft")} == {
         run for run in part.runs if run[0] not in ("base", "sft")
     }
-    assert (record["profile"], set(record["changes"])) == (part.profile, set(part.settings))
+    assert record["profile"] == part.profile and set(record["changes"]) <= set(part.settings)
     today = Experiment(registry.find(part.study), part.profile, **part.settings).settings
     assert today.updated(record["settings"]) == today
 
@@ -232,7 +232,7 @@ def test_the_reference_stays_small():
 def test_the_readmes_figure_and_numbers_are_the_front_pages():
     front, _ = chapter("introduction")
     readme = (resources.ROOT / "README.md").read_text()
-    for name in ("baseline", "joint", "back", "delay", "effect", "against"):
+    for name in ("baseline", "joint", "back", "interval", "effect", "against"):
         assert front["glued"][name] in readme, name
     drawn = runpy.run_path(resources.ROOT / "book/headline.py")["draw"]()
     assert page.svg(drawn) == (resources.ROOT / "book/headline.svg").read_bytes(), "run make figure"
