@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import platform
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from offtarget.errors import OfftargetError, first_line
 from offtarget.settings import Settings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# While it loads a model, transformers switches off the tying of weights for every thread.
+_LOADING = threading.Lock()
 
 
 def set_up(settings: Settings) -> None:
@@ -69,14 +72,15 @@ def read_model(folder: Path, dtype: str) -> tuple[Any, Any]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its table of faults would repeat our one line.
     try:
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        with _LOADING:
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, SafetensorError) as error:
         raise OfftargetError(f"cannot load the model in {folder}: {first_line(error)}") from error
