@@ -168,8 +168,8 @@ def test_what_does_not_fit_fails_before_any_work(home, tree, tiny, hub, tmp_path
     refused(r"q.safetensors differs from .*MANIFEST", checkpoint=tree / JOINT)
     shutil.rmtree(tree / "backups")
     refused("is not under backups/wave2/runs", checkpoint=tree / JOINT)
-    make_policy(seed=99).save_adapter(tree / JOINT)
-    refused("adapter_model.safetensors differs", checkpoint=tree / JOINT)
+    make_policy(seed=99).save_adapter(baseline := tree / "wave2/baseline-seed2/step_200")
+    refused("adapter_model.safetensors differs", checkpoint=baseline)
 
 
 def test_our_own_checkpoint_knows_its_base_model(experiment, tiny, tmp_path):

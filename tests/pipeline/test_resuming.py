@@ -68,7 +68,7 @@ def content(out):
     found = {
         p.relative_to(out): files.hash_file(p)
         for p in paths
-        if p.name not in timed and p.parent.name not in ("stages", ".locks")
+        if p.name not in timed and p.parent.name != "stages"
     }
     logs = {
         path.relative_to(out): [row | {"seconds": 0} for row in files.read_lines(path)]

@@ -201,8 +201,9 @@ class Experiment:
             # Training says which of its files is damaged, and how to go on. The rest is made again.
             for name in () if stage.trains else damaged:
                 (folder / name).unlink(missing_ok=True)
-        (self.home / ".locks").mkdir(exist_ok=True)
-        with progress.of(folder, stage.name), FileLock(self.home / ".locks" / f"{key}.lock"):
+        # Not beside the runs, where users' programs take every folder for one.
+        (locks := self.out / ".locks").mkdir(exist_ok=True)
+        with progress.of(folder, stage.name), FileLock(locks / f"{key}.lock"):
             if not (record.exists() or reuse.adopt(task, stage, key)):
                 work = task.work(stage)
                 if task.run and work.settings.extend and stage.trains:

@@ -56,8 +56,7 @@ def run_plan(
             execute(first := [job for job in jobs if not job.after], runner, watchers)
             raise_for_failures(first)
             _check(plan)
-        # What others wait for goes first.
-        execute(sorted(jobs, key=lambda job: "arm" in job.parameters), runner, watchers, before)
+        execute(jobs, runner, watchers, before)
     for point in plan.points:
         if finished := [task for task, job in point.runs if job.state in ("done", "reused")]:
             point.experiment.join(finished)

@@ -47,7 +47,8 @@ class Plan:
 
     @property
     def jobs(self) -> list[Job]:
-        return list(self._jobs.values())
+        """The stages that runs share come first, since others wait for them."""
+        return sorted(self._jobs.values(), key=_on_runs)
 
     @classmethod
     def of(cls, asked: Asked) -> "Plan":
@@ -80,6 +81,10 @@ class Plan:
             kind = "prepare" if task.kind == MINIATURE else task.kind
             self._jobs[key] = _job(name, experiment, kind, task, after, values)
         return self._jobs[key]
+
+
+def _on_runs(job: Job) -> bool:
+    return "arm" in job.parameters or any(map(_on_runs, job.after))
 
 
 def _job(
