@@ -244,7 +244,8 @@ def test_reference_runs_its_parts_through_the_notebooks_and_reuses_a_build(moved
         ours.query("arm == 'real'").values.tolist() == built.query("arm == 'real'").values.tolist()
     )
     [metrics] = moved.glob("out/runs/laundering/removed-seed1-*/metrics.jsonl")
-    assert all(row["rows_update"] == row["rows_expected"] for row in files.read_lines(metrics))
+    for row in files.read_lines(metrics):  # The update leaves out answers with no advantage.
+        assert 0 < row["rows_update"] <= row["rows_rollout"] == row["rows_expected"]
 
 
 def test_a_failed_run_is_named_and_shown_as_missing(moved):
@@ -305,7 +306,7 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
     change("src/offtarget/analysis/page.py", '"td"', '"th"')
     assert all("<th>2</th><th>90.0</th>" in page for page in both_books())
 
-    change("data/published/hacking_training_published.csv", "onset_step", "broken")
+    change("data/published/hacking_training_published.csv", "peak_strict", "broken")
     assert "hacking_published.ipynb" in command("offtarget render", tmp_path, **own).stderr
     assert jupyter_book() != 0
 
@@ -342,7 +343,11 @@ def test_a_bare_table_renders(built, tmp_path):
     shutil.copy(built / "out/results/hacking.csv", tmp_path)
     shutil.copy(built / "out/results/laundering.csv", tmp_path)
     succeed("offtarget render --results .", tmp_path)
-    assert "Your runs, seed 1" in chapter(tmp_path, "yours")
+    last = pd.read_csv(tmp_path / "hacking.csv").query("removal == 'off' and setting == 'fixed'")
+    for run in last[last["step"] == last["step"].max()].itertuples():
+        assert f"<td>{run.arm}</td><td>{run.strict_count}/{run.answers}<" in chapter(
+            tmp_path, "yours"
+        )
 
 
 def test_the_manuals_python_runs(moved, monkeypatch):

@@ -70,7 +70,8 @@ def choose_direction(work: Own) -> Tables:
     without waiting for the real ones."""
     run, found = work.run, work.made.get("directions")
     match: Row = {}
-    if given := arms.given_direction(run):
+    # A traced baseline takes the joint direction, and not the stand-in that its checkpoint brings.
+    if found is None and (given := arms.given_direction(run)):
         removal = Removal.load(references.pinned_file(given), block=work.settings.block)
     elif found is None:
         config = loading.read_config(Path(work.settings.model)).get_text_config()
