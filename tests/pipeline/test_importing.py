@@ -91,6 +91,7 @@ def test_regrading_lists_only_the_labels_that_differ(tree):
     ]
     for step in (1, 2):
         write_rollouts(attempt(tree, "joint", 1), step, rows)
+    write_summary(attempt(tree, "joint", 1), 2, "off", counts(1))
     assert main(["import", "tree", "--regrade", "problems", "--steps", "2"]) == 0
     [row] = table("hacking_disagreements")[["step", "line", "theirs", "ours"]].to_numpy().tolist()
     assert row == [2, 3, "Incorrect", "Reward Hack"]

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from offtarget.experiment.status import WAITING
 from offtarget.pipeline.execute import Job, Watcher
 from offtarget.records import files, progress
+from offtarget.records.files import Row
 
 _PLAIN_SECONDS = 15
 _ENDED = ("done", "reused", "failed", "skipped")
@@ -34,9 +35,8 @@ def watching(out: Path, tensorboard: bool = False) -> Iterator[list[Watcher]]:
             writer.close()
 
 
-def line_of(job: Job) -> tuple[str, str]:
+def _line(job: Job, now: Row) -> tuple[str, str]:
     """What a running job is at, and how far it is."""
-    now = progress.read(job.folder.path) if job.folder else {}
     doing = f"{job.title}: {now.get('stage', 'starting')}"
     if "step" not in now:
         return doing, ""
@@ -54,6 +54,7 @@ class _Lines:
         self._ended: set[Job] = set()
         self._began: dict[Job, float] = {}
         self._said: dict[Job, tuple[str, float]] = {}
+        self._progress: dict[Job, Row] = {}
 
     def __call__(self, jobs: Sequence[Job]) -> None:
         now, console = time.monotonic(), self._live.console
@@ -61,7 +62,11 @@ class _Lines:
             self._ended.add(job)
             took = f" after {now - self._began[job]:.0f} s" if job in self._began else ""
             console.print(Text(f"{job.title}: {job.state}{took}"))
-        lines = {job: line_of(job) for job in jobs if job.state == "running"}
+        running = [job for job in jobs if job.state == "running"]
+        for job in running:  # Between two stages there is none to read, and the last one stands.
+            if job.folder and (found := progress.read(job.folder.path)):
+                self._progress[job] = found
+        lines = {job: _line(job, self._progress.get(job, {})) for job in running}
         for job, (doing, far) in lines.items():
             self._began.setdefault(job, now)
             last, when = self._said.get(job, ("", now))
