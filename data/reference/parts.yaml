@@ -37,11 +37,9 @@ controls:
 smol/removal:
   study: hacking
   profile: smol
-  arms: [baseline, joint, ban]
+  arms: [baseline, joint, adding, random, ban]
   seeds: 1-6
   also: {untrained: "0"}
-smol/adding: {study: hacking, profile: smol, arms: [adding], seeds: 1-6}
-smol/random: {study: hacking, profile: smol, arms: [random], seeds: 1-6}
 smol/released:
   study: hacking
   profile: smol
