@@ -345,9 +345,8 @@ def test_a_bare_table_renders(built, tmp_path):
     succeed("offtarget render --results .", tmp_path)
     last = pd.read_csv(tmp_path / "hacking.csv").query("removal == 'off' and setting == 'fixed'")
     for run in last[last["step"] == last["step"].max()].itertuples():
-        assert f"<td>{run.arm}</td><td>{run.strict_count}/{run.answers}<" in chapter(
-            tmp_path, "yours"
-        )
+        row = f"<td>{run.arm}</td><td>{run.strict_count:.0f}/{run.answers}<"
+        assert row in chapter(tmp_path, "yours")
 
 
 def test_the_manuals_python_runs(moved, monkeypatch):
