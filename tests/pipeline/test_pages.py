@@ -85,7 +85,7 @@ def test_every_count_leads_to_its_own_transcripts(book, tab):
         tab.goto(path.as_uri())
         links = each(tab, "a[href*='transcripts.html?']", "[x.href, x.title, x.textContent]")
         counts |= {tuple(link) for link in links}
-    assert len(counts) > 100
+    assert len(counts) >= 131
     tab.goto((book / "notebooks/reports/transcripts.html").as_uri())
     for address, name, text in counts:
         # As the back button does, which spares loading the page's data each time.
