@@ -18,7 +18,7 @@ from helpers import (
 )
 
 from offtarget.hacking.hiding import trace
-from offtarget.policy import Group, Policy, adapters, fast
+from offtarget.policy import Group, Policy, Removal, adapters, fast
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.removal import Addition, check_rows
 from offtarget.sampling import TorchSampler
@@ -149,6 +149,28 @@ def test_both_paths_write_the_same_answers(family, edit, budget, batch):
     assert {answer.truncated for answer in plain} == {True, False}
     assert any(not all(answer.loss_mask) for answer in plain) == bool(budget)
     assert_same_answers(*groups)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "tinker"])
+def test_the_controls_are_the_same_on_both_paths(family):
+    """Several blocks with centres, as in mean ablation, under a ban and with a forced opening."""
+    first, second = make_prompts(5, 9)
+    prompts, results = [dataclasses.replace(first, opening=(7, 8, 9)), second], []
+    for path in ("fast", "plain"):
+        policy, bases = policy_on(path, family), [make_removal(rank).basis for rank in (1, 2)]
+        removal = Removal([0, 2], bases, 0.8, centre=[[1.5], [1.0, -2.0]])
+        sampler = TorchSampler(policy, ANSWERS)
+        free = sampler.sample(prompts, 3, [1], removal)
+        barred = {answer.tokens[0] for answer in free[1].answers}
+        with policy.barring(sorted(barred)):
+            groups = sampler.sample(prompts, 3, [1], removal)
+            check_rows(removal, token_count(free + groups), "the test")
+            results.append((free + groups, scored(policy, removal)))
+        assert not barred & {token for answer in groups[1].answers for token in answer.tokens}
+        assert {answer.tokens[:3] for answer in groups[0].answers} == {(7, 8, 9)}
+    answers, scores = zip(*results, strict=True)
+    assert_same_answers(*answers)
+    assert all(map(close, *scores))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "tinker"])
