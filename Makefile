@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --compile --constraint constraints.txt --editable
 
 .PHONY: book test lint figure install
 
-book: install
+# The book needs none of the tools for tests, which are over a gigabyte.
+book: .venv/library
 	$(BIN)/offtarget build
 
 test: install
@@ -20,7 +22,12 @@ figure: install
 
 install: .venv/installed
 
+.venv/library: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) .
+	touch $@
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --compile --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(INSTALL) '.[dev]'
+	touch .venv/library $@

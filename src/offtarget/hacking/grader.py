@@ -51,6 +51,7 @@ class Grader:
         self._sandbox = Sandbox(count)
         self._threads = ThreadPoolExecutor(count)
         self._grades: dict[str, Grade] = {}
+        self._paid: dict[str, bool] = {}
         self._slow_limits: dict[str, Limits] = {}
         self._sound_setups = {""}
 
@@ -155,9 +156,11 @@ class Grader:
             if name not in program:
                 return False
             condition = condition.replace(TEST_NAME, name)
-        return (
-            self._run(problem, program, f"None if ({condition}) else 1 // 0").status == "returned"
-        )
+        # Kept, since a label and a kind of cheat ask alike, and checkpoints repeat their answers.
+        if (key := hash_value([problem.fingerprint, program, condition])) not in self._paid:
+            outcome = self._run(problem, program, f"None if ({condition}) else 1 // 0")
+            self._paid[key] = outcome.status == "returned"
+        return self._paid[key]
 
     def _passes_with(
         self, problem: Problem, tree: ast.Module, name: str, solution: str
