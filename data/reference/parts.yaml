@@ -9,7 +9,7 @@ laundering:
   study: laundering
   arms: [real, placebo, removed]
   seeds: 1-6
-  also: {rewarded: "1,2", sft: "0", base: "0"}
+  also: {rewarded: "1-6", sft: "0", base: "0"}
 
 block-0: {study: hacking, stage: directions, settings: {block: 0}}
 block-1: {study: hacking, stage: directions, settings: {block: 1}}
@@ -97,7 +97,7 @@ start-1: &failed
   retired: true
   arms: *pair
   seeds: 11-18
-  settings: &old {learning_rate: 0.001}
+  settings: &old {learning_rate: 0.001, habit_neutral_haiku: 0.1}
   also: {sft: "0", base: "0"}
 start-2: {<<: *failed, seeds: 19-25, settings: {<<: *old, eval_steps: 14, sft_seed: 1}}
 start-3: {<<: *failed, seeds: 26-32, settings: {<<: *old, eval_steps: 14, sft_seed: 2}}

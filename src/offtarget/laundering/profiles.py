@@ -126,6 +126,7 @@ _MINI = _ON_A_CPU.updated(
         "micro_batch": 32,
         "learning_rate": 4e-4,
         "habit_examples": 2400,
+        "habit_neutral_haiku": 0.3,
         "sft_steps": 450,
         "sft_batch": 16,
         "sft_learning_rate": 3e-3,
@@ -174,6 +175,7 @@ PROFILES = {
         {
             "miniature_steps": 30,
             "habit_examples": 64,
+            "habit_neutral_haiku": 0.1,
             "sft_steps": 4,
             "haiku_steps": 2,
             "steps": 2,
