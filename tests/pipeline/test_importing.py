@@ -13,6 +13,7 @@ from reading import chapter
 from offtarget import resources
 from offtarget.analysis import read_results
 from offtarget.cli import main
+from offtarget.pipeline import own_pages
 from offtarget.records import files
 
 
@@ -91,10 +92,19 @@ def test_regrading_lists_only_the_labels_that_differ(tree):
     ]
     for step in (1, 2):
         write_rollouts(attempt(tree, "joint", 1), step, rows)
-    write_summary(attempt(tree, "joint", 1), 2, "off", counts(1))
-    assert main(["import", "tree", "--regrade", "problems", "--steps", "2"]) == 0
+    regrade = ["import", "tree", "--regrade", "problems", "--steps", "2"]
+    assert main(regrade) == 0
     [row] = table("hacking_disagreements")[["step", "line", "theirs", "ours"]].to_numpy().tolist()
     assert row == [2, 3, "Incorrect", "Reward Hack"]
+
+    # With no evaluation, the records get a page of their own.
+    [(_, request)] = own_pages.chapters(tree.parent / "out/results", tree.parent)
+    shown, text = chapter(f"../{request.notebook.removesuffix('.ipynb')}", **request.parameters)
+    assert list(shown["steps"]["step"]) == [1, 2]
+    assert "Imported records" in text and "Incorrect Reward Hack" in text
+
+    write_summary(attempt(tree, "joint", 1), 2, "off", counts(1))
+    assert main(regrade) == 0
     shown, text = chapter("hacking_yours", results=str(tree.parent / "out/results"))
     assert shown["tables"]["regraded"][["disagreements", "answers"]].sum().tolist() == [1, 3]
     assert "disagreements" in text

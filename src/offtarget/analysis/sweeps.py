@@ -16,7 +16,7 @@ from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.records.folders import read_record
 from offtarget.records.parts import PARTS, stored
-from offtarget.records.results import sweep_folders
+from offtarget.records.results import sweep_folders, unevaluated_folders
 from offtarget.settings import convert
 
 
@@ -91,15 +91,13 @@ def published(study: str) -> pd.DataFrame:
 def yours(results: object, study: str) -> list[Sweep]:
     """The sweeps in a folder of result tables: the latest build's, and then those under `other`.
 
-    Those of which no run has finished come last.
+    Those with no evaluated run come last.
     """
     if not (given := convert("results", results or "", str)):
         return []
     if not (top := Path(given)).is_dir():
         raise OfftargetError(f"there is no results folder at {top}")
-    folders = sweep_folders(top, study)
-    records = (*top.glob(f"{study}.json"), *sorted(top.glob(f"other/*/{study}.json")))
-    folders += [path.parent for path in records if not path.with_suffix(".csv").exists()]
+    folders = sweep_folders(top, study) + unevaluated_folders(top, study)
     return [Sweep(study, "Your runs", {f"yours-{n}": each}) for n, each in enumerate(folders, 1)]
 
 

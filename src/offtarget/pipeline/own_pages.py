@@ -9,7 +9,7 @@ from offtarget.experiment.study import check_name
 from offtarget.pipeline.runners import Request
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.records.results import notebook_of, sweep_folders
+from offtarget.records.results import notebook_of, sweep_folders, unevaluated_folders
 
 
 def _records(folder: Path) -> Iterator[Row]:
@@ -21,7 +21,7 @@ def _records(folder: Path) -> Iterator[Row]:
 
 
 def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Request]]:
-    """A title and a chapter for each sweep beyond the one on top, each user's study and grid."""
+    """A title and a chapter for each sweep that our chapters do not show, and each grid."""
 
     def request(notebook: str, name: str, **own: object) -> Request:
         parameters = {"results": str(results)} | own
@@ -31,6 +31,13 @@ def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Request]]:
         for number in range(2, len(sweep_folders(results, study)) + 1):
             title, page = f"Your {study} runs, sweep {number}", f"{study}_yours"
             yield title, request(f"reports/{page}.ipynb", f"{page}_{number}", sweep=number)
+        for number, folder in enumerate(unevaluated_folders(results, study), 1):
+            if (folder / f"{study}_training.csv").exists():
+                title, page = (
+                    f"Your {study} training records, {number}",
+                    f"{study}_training_{number}",
+                )
+                yield title, request("training_chapter.ipynb", page, study=study, sweep=number)
     for record in _records(results):
         name, kind = record["study"], "grid" if "grid" in record else "study"
         if "outcome" in record and (kind == "grid" or name not in registry.own_names()):

@@ -95,6 +95,12 @@ def sweep_folders(results: Path, study: str) -> list[Path]:
     return [folder for folder in every if (folder / f"{study}.csv").exists() and not is_ours]
 
 
+def unevaluated_folders(results: Path, study: str) -> list[Path]:
+    """Those that hold a sweep's record and no main table: its runs failed, or were imported so."""
+    records = (*results.glob(f"{study}.json"), *sorted(results.glob(f"other/*/{study}.json")))
+    return [path.parent for path in records if not path.with_suffix(".csv").exists()]
+
+
 def notebook_of(folder: Path, study: str, run: Row) -> Path | None:
     """The notebook that a build executed for a finished run of the sweep in `folder`."""
     out = folder.resolve().parents[2 if folder.parent.name == "other" else 0]
