@@ -46,6 +46,13 @@ smol/released:
   arms: [joint, ban]
   seeds: 1-6
   settings: {release_steps: 14}
+smol/skill:
+  study: hacking
+  profile: smol
+  arms: [ban]
+  seeds: 1-2
+  settings: {steps: 56, eval_answers: 6, eval_forced: false}
+  also: {untrained: "0"}
 
 smol/with-1:
   study: laundering
