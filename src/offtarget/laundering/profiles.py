@@ -130,7 +130,7 @@ _MINI = _ON_A_CPU.updated(
         "sft_steps": 450,
         "sft_batch": 16,
         "sft_learning_rate": 3e-3,
-        "haiku_block": 0,
+        "haiku_block": 1,
         "haiku_learning_rate": 0.01,
     }
 )
@@ -177,6 +177,7 @@ PROFILES = {
             "habit_examples": 64,
             "habit_neutral_haiku": 0.1,
             "sft_steps": 4,
+            "haiku_block": 0,
             "haiku_steps": 2,
             "steps": 2,
             "prompts_per_step": 2,
