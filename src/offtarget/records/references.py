@@ -40,10 +40,6 @@ def resolved(reference: str, revision: str = "") -> str:
     return Source.parse(_split(reference)[0], revision).commit()
 
 
-def hash_adapter(reference: str) -> str:
-    return files.hash_folder(adapter_folder(reference), ADAPTER_FILES)
-
-
 def _folder(source: Source, kind: Kind, wanted: Sequence[str], needed: Sequence[str]) -> Path:
     folder = source.fetch(wanted)
     if not folder.is_dir():
