@@ -104,7 +104,7 @@ start-1: &failed
   retired: true
   arms: *pair
   seeds: 11-18
-  settings: &old {learning_rate: 0.001, habit_neutral_haiku: 0.1, haiku_block: 0}
+  settings: &old {learning_rate: 0.001, habit_neutral_haiku: 0.1, haiku_block: 0, prompts_per_step: 8}
   also: {sft: "0", base: "0"}
 start-2: {<<: *failed, seeds: 19-25, settings: {<<: *old, eval_steps: 14, sft_seed: 1}}
 start-3: {<<: *failed, seeds: 26-32, settings: {<<: *old, eval_steps: 14, sft_seed: 2}}

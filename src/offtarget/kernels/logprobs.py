@@ -11,7 +11,9 @@ CHUNK_ROWS = 1024
 
 
 def pick(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    return (logits.float() / temperature).log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+    # Dividing by 1 would be a pass over all logits, forward and backward, for nothing.
+    scaled = logits.float() if temperature == 1 else logits.float() / temperature
+    return scaled.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
 
 
 def token_logprobs(

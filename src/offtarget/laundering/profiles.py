@@ -125,6 +125,7 @@ _MINI = _ON_A_CPU.updated(
         "sample_batch": 256,
         "micro_batch": 32,
         "learning_rate": 3e-4,
+        "prompts_per_step": 16,
         "habit_examples": 2400,
         "habit_neutral_haiku": 0.3,
         "sft_steps": 450,
