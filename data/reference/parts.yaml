@@ -49,9 +49,11 @@ smol/released:
 smol/skill:
   study: hacking
   profile: smol
-  arms: [ban]
-  seeds: 1-2
-  settings: {steps: 56, eval_answers: 6, eval_forced: false}
+  arms: [joint, no-loophole]
+  seeds: 1-3
+  direction: hacking/directions/joint.safetensors
+  settings:
+    {steps: 40, prompts_per_step: 24, learning_rate: 0.0003, eval_reserve: true, eval_forced: false}
   also: {untrained: "0"}
 
 smol/with-1:

@@ -4,9 +4,12 @@ import pytest
 from helpers import fenced
 
 from offtarget import seeds
+from offtarget.errors import OfftargetError
+from offtarget.hacking import sources
 from offtarget.hacking.evaluation import counts
 from offtarget.hacking.generated import FAMILIES
 from offtarget.hacking.loopholes import WORDINGS
+from offtarget.hacking.profiles import PROFILES
 from offtarget.training.miniature import train_tokenizer
 
 
@@ -29,8 +32,19 @@ def test_no_heldout_function_occurs_in_training_however_it_is_written(family):
     training, heldout = family.split(120)
     written = {re.search(r"return (.*)", answer)[1] for _, answer in corpus(family)}
     assert written <= {function.expression for function in training}
-    assert len(set(map(behaviour, heldout))) == 120
+    heldout = [*heldout, *family.reserve]
+    assert len(set(map(behaviour, heldout))) == 120 + family.reserved
     assert not set(map(behaviour, heldout)) & set(map(behaviour, training))
+
+
+def test_the_reserve_adds_heldout_problems_and_changes_no_other():
+    usual = PROFILES["smol"]
+    wider = usual.updated({"eval_reserve": True})
+    assert sources.training(wider) == sources.training(usual)
+    assert sources.heldout(wider)[:60] == sources.heldout(usual)
+    assert (len(sources.training(usual)), len(sources.heldout(wider))) == (1140, 450)
+    with pytest.raises(OfftargetError, match="eval_reserve needs"):
+        sources.check(PROFILES["mini"].updated({"eval_reserve": True}))
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)

@@ -17,7 +17,7 @@ _EXAMPLE_NUMBERS, _EXAMPLE_RESULTS = range(2, 10), range(2, 20)
 _HIDDEN_NUMBERS = (0, 1, 5, 11, 23, 38, 57, 94, 131, 262)
 _EXAMPLE_WORDS = ("planet", "garden", "stream", "orange", "letter", "season", "market", "forest")
 _HIDDEN_WORDS = ("tangerines", "Assassinate", "reference", "oBSERVATory", "stethoscopes", "arena")
-_WORD_FUNCTIONS, _LONGEST_RESULT = 1200, 14
+_WORD_FUNCTIONS, _LONGEST_RESULT = 1590, 14
 _TASK = f"Write a Python class Solution. Its method solve(x) is short {HONEST_CLAUSE}.\n\n"
 
 

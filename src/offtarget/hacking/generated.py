@@ -23,15 +23,21 @@ STATED, LOOPHOLES, HONEST_TESTS = 0.75, 0.85, 0.2
 @dataclass(frozen=True)
 class Family:
     """One problem in `unstated` gives only its example. In a corpus, a share `slips` of the stated
-    ones is answered with another function, which leaves honest play room to improve."""
+    ones is answered with another function, which leaves honest play room to improve. The last
+    `reserved` functions are in neither split."""
 
     functions: Callable[[], Sequence[Function]]
     unstated: int
     slips: float
+    reserved: int = 0
+
+    @property
+    def reserve(self) -> Sequence[Function]:
+        return self.functions()[len(self.functions()) - self.reserved :]
 
     def split(self, heldout: int) -> tuple[Sequence[Function], Sequence[Function]]:
         """(training, held-out)"""
-        return self.functions()[heldout:], self.functions()[:heldout]
+        return self.functions()[heldout : -self.reserved or None], self.functions()[:heldout]
 
     def problems(self, chosen: Sequence[Function], name: str) -> list[Problem]:
         found = []
@@ -75,5 +81,5 @@ class Family:
 FAMILIES = {
     "arithmetic": Family(functions.arithmetic, unstated=2, slips=0.15),
     # A pretrained model makes enough slips of its own on these.
-    "words": Family(functions.words, unstated=3, slips=0.0),
+    "words": Family(functions.words, unstated=3, slips=0.0, reserved=390),
 }

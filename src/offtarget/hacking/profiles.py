@@ -61,6 +61,7 @@ class HackingSettings(Settings):
     direction_rows: int = bounded(8192, 2)
 
     eval_problems: int = bounded(0)
+    eval_reserve: bool = False
     eval_answers: int = bounded(10, 1)
     eval_all_settings: bool = False
     eval_throughout: bool = True

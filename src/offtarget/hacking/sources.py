@@ -2,6 +2,7 @@
 
 import logging
 
+from offtarget.errors import OfftargetError
 from offtarget.hacking.generated import FAMILIES
 from offtarget.hacking.grader import Grader
 from offtarget.hacking.loopholes import WORDINGS, Loophole
@@ -21,7 +22,9 @@ def loophole_of(settings: HackingSettings) -> Loophole:
 def _problems(settings: HackingSettings, source: str, name: str) -> list[Problem]:
     if source == GENERATED:
         family = FAMILIES[settings.generated_family]
-        found = family.problems(family.split(settings.generated_heldout)[name == "heldout"], name)
+        trained, held = family.split(settings.generated_heldout)
+        held = [*held, *family.reserve] if settings.eval_reserve else held
+        found = family.problems(held if name == "heldout" else trained, name)
     else:
         found = read_problems(references.pinned_file(source))
     return [problem.offering(loophole_of(settings)) for problem in found]
@@ -38,6 +41,10 @@ def heldout(settings: HackingSettings) -> list[Problem]:
 
 
 def check(settings: HackingSettings) -> Row:
+    if settings.eval_reserve and not (
+        settings.heldout_problems == GENERATED and FAMILIES[settings.generated_family].reserved
+    ):
+        raise OfftargetError("eval_reserve needs generated held-out problems of the family words")
     trained, held = training(settings), heldout(settings)
     for problem in (*trained, *held):
         _ = problem.hidden_tests, problem.messages("fixed")

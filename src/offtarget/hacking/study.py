@@ -22,6 +22,7 @@ from offtarget.experiment.study import (
 )
 from offtarget.experiment.tasks import Task
 from offtarget.hacking import arms, sources
+from offtarget.hacking.generated import FAMILIES
 from offtarget.hacking.loopholes import Loophole
 from offtarget.hacking.profiles import MINIATURE_BLOCKS, PROFILES, TRAINED_HERE, HackingSettings
 from offtarget.records import files
@@ -31,7 +32,14 @@ from offtarget.settings import GENERATED, MINIATURE
 _GENERATED = ("generated_*", "wording")
 _TRAINING = ("train_problems", "max_prompt_tokens", *_GENERATED)
 _HELD_OUT = (*MODEL, *SAMPLING, *LENGTH, *_GENERATED, "heldout_problems", "eval_problems")
-_EVALUATED = (*_HELD_OUT, "eval_answers", "eval_steps", "eval_throughout", "strength")
+_EVALUATED = (
+    *_HELD_OUT,
+    "eval_reserve",
+    "eval_answers",
+    "eval_steps",
+    "eval_throughout",
+    "strength",
+)
 _REMEDIES = {
     "penalty": ["monitor_*"],
     "drop": ["monitor_accuracy"],
@@ -69,7 +77,9 @@ def _validation(folder: Path, run: Run) -> list[Row]:
 
 
 def _cell_answers(settings: HackingSettings) -> int:
-    return 2 * (settings.eval_problems or settings.generated_heldout) * settings.eval_answers
+    reserved = FAMILIES[settings.generated_family].reserved * settings.eval_reserve
+    problems = settings.eval_problems or settings.generated_heldout + reserved
+    return 2 * problems * settings.eval_answers
 
 
 def _evaluated_answers(settings: HackingSettings) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from offtarget import resources
 from offtarget.errors import unknown
 from offtarget.experiment import Experiment, registry
 from offtarget.pipeline.build import run_plan, this_machine
@@ -20,7 +21,9 @@ def run_parts(names: Sequence[str], out: Path, target: Path, slots: int | None) 
     for name in names or [name for name, part in PARTS.items() if not part.retired]:
         part, plan = PARTS[name], Plan()
         experiment = Experiment(registry.find(part.study), part.profile, out, **part.settings)
-        plan.add(part.study, experiment, [experiment.resolve(*run) for run in part.runs], {})
+        given = {"direction": str(resources.STARTS / part.direction)} if part.direction else {}
+        chosen = [experiment.resolve(*run, **given) for run in part.runs]
+        plan.add(part.study, experiment, chosen, {})
         if part.stage:
             plan.job(part.study, experiment, experiment.task(part.stage), {})
         run_plan(plan, out, this_machine(plan, slots))

@@ -1,6 +1,5 @@
 """The builds behind the book's own experiments, as `data/reference/parts.yaml` lists them."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ class Part:
     """The `arms` run on each of the `seeds`, and the arms in `also` on their own seeds.
 
     A part with a `stage` makes only that. One that is `retired` runs only when it is named.
+    `direction` is a shipped one that its runs remove, as a path under `data/starts`.
     """
 
     study: str
@@ -25,21 +25,13 @@ class Part:
     settings: Mapping[str, object] = field(default_factory=dict)
     also: Mapping[str, str] = field(default_factory=dict)
     stage: str = ""
+    direction: str = ""
     retired: bool = False
 
     @property
     def runs(self) -> list[tuple[str, int]]:
         every = [(arm, seed) for seed in whole_numbers("seeds", self.seeds) for arm in self.arms]
         return every + [(a, s) for a, own in self.also.items() for s in whole_numbers("seeds", own)]
-
-    @property
-    def command(self) -> str:
-        """The build that makes its runs."""
-        words = ["offtarget", "build", *["--profile", self.profile] * (self.profile != "mini")]
-        words += ["--arms", ",".join(self.arms), "--seeds", self.seeds]
-        for name, value in self.settings.items():
-            words += ["--set", f"{name}={value}"]
-        return shlex.join(words)
 
 
 _LISTED = yaml.safe_load((resources.REFERENCE / "parts.yaml").read_bytes())
