@@ -1,7 +1,9 @@
+import contextlib
 import sys
 import time
 
 import nbformat
+import psutil
 import pytest
 
 from offtarget.pipeline import runners
@@ -45,6 +47,35 @@ def test_a_notebook_runs_in_our_interpreter_on_the_builds_commits(tmp_path, monk
     )
     fault = fault_of(Local(1).start(request(tmp_path, source), 0))
     assert fault == f"ValueError: {sys.executable}{'c' * 40}"
+
+
+def test_notebooks_share_imports_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    source = (
+        "import os, psutil, sys\ntorch = sys.modules['torch']\n"
+        "assert not hasattr(torch, 'left') and 'LEFT' not in os.environ\n"
+        "torch.left = os.environ['LEFT'] = '1'\n"
+        "print(psutil.Process().parent().ppid(), file=open('workers', 'a'))\n"
+        "import atexit\natexit.register(os.remove, 'own.ipynb')"
+    )
+    with contextlib.closing(Local(1)) as local:
+        for _ in range(2):
+            assert fault_of(local.start(request(tmp_path, source), 0)) == ""
+            assert not (tmp_path / "own.ipynb").exists()
+    [worker] = set((tmp_path / "workers").read_text().split())
+    assert not psutil.pid_exists(int(worker))
+
+
+def test_a_slot_goes_on_after_any_of_its_processes_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    # With a GPU, nothing that may start CUDA comes before the fork.
+    sound = "import sys\nassert 'torch' not in sys.modules"
+    killing = "import psutil, time\npsutil.Process(){}.kill()\ntime.sleep(600)"
+    with contextlib.closing(Local(1)) as local:
+        for up, cause in enumerate(("Kernel died", "was killed", "was killed")):
+            source = killing.format(".parent()" * up)
+            assert cause in fault_of(local.start(request(tmp_path, source), 0))
+        assert fault_of(local.start(request(tmp_path, sound), 0)) == ""
 
 
 @pytest.fixture

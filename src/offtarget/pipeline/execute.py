@@ -95,6 +95,7 @@ def execute(
     finally:
         for notebook, _ in running.values():
             notebook.stop()
+        runner.close()
 
 
 def raise_for_failures(jobs: Sequence[Job]) -> None:

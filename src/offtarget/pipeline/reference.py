@@ -22,7 +22,7 @@ def run_parts(names: Sequence[str], out: Path, target: Path, slots: int | None) 
         part, plan = PARTS[name], Plan()
         experiment = Experiment(registry.find(part.study), part.profile, out, **part.settings)
         given = {"direction": str(resources.STARTS / part.direction)} if part.direction else {}
-        chosen = [experiment.resolve(*run, **given) for run in part.runs]
+        chosen = [experiment.resolve(arm, seed, **given) for arm, seed in part.runs]
         plan.add(part.study, experiment, chosen, {})
         if part.stage:
             plan.job(part.study, experiment, experiment.task(part.stage), {})

@@ -18,7 +18,7 @@ from offtarget.experiment.registry import own_names
 from offtarget.machine import cores
 from offtarget.pipeline import own_pages
 from offtarget.pipeline.runners import Process, Request
-from offtarget.records import files
+from offtarget.records import files, hub
 from offtarget.records.files import Row
 from offtarget.records.results import collect
 
@@ -90,8 +90,8 @@ def _execute(chapters: list[Request]) -> None:
     with contextlib.ExitStack() as stack:
         processes = []
         for share in shares:
-            processes.append(Process(share, {}))
-            stack.callback(processes[-1].stop)
+            processes.append(Process().begin(share, hub.commits))
+            stack.callback(processes[-1].close)
         for share, process in zip(shares, processes, strict=True):
             while (fault := process.poll()) is None:
                 time.sleep(0.05)

@@ -4,6 +4,8 @@ import contextlib
 import json
 import math
 import os
+import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,13 +13,14 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from offtarget import __version__, resources
+from offtarget import __version__, machine, resources
 from offtarget.errors import OfftargetError, first_line
 from offtarget.records import hub
 
 WAIT_VARIABLE, WAIT_MINUTES = "OFFTARGET_WORKER_WAIT_MINUTES", 30
+_SLOW_IMPORTS = ("offtarget.training", "offtarget.analysis.about", "scipy.stats")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class Running(Protocol):
     def poll(self) -> str | None:
         """None while it runs. Then the cause of its failure, which is empty after a success."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """End it, if it still runs."""
 
 
 class Runner(Protocol):
@@ -43,57 +47,81 @@ class Runner(Protocol):
 
     def start(self, request: Request, slot: int) -> Running: ...
 
-
-def _inherited() -> dict[str, str]:
-    return {hub.COMMITS_VARIABLE: json.dumps(hub.commits)}
+    def close(self) -> None:
+        """Let go of what was kept for later notebooks."""
 
 
 class Process:
-    """The requests go one after another through one kernel, in the first one's folder."""
+    """A worker, which imports `modules` once and then does one piece of work at a time."""
 
-    def __init__(self, requests: Sequence[Request], environment: Mapping[str, str]) -> None:
-        work = [
+    def __init__(
+        self, modules: Sequence[str] = (), environment: Mapping[str, str] | None = None
+    ) -> None:
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  Closed by `close`.
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-Pm", "offtarget.pipeline.worker", *modules],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, **(environment or {})},
+            start_new_session=True,
+        )
+        self._fault: str | None = ""
+
+    @property
+    def closed(self) -> bool:
+        return self._log.closed
+
+    def begin(self, requests: Sequence[Request], commits: Mapping[str, str]) -> Self:
+        """The requests go one after another through one kernel, in the first one's folder."""
+        notebooks = [
             [str(resources.NOTEBOOKS / each.notebook), str(each.output), dict(each.parameters)]
             for each in requests
         ]
-        command = [sys.executable, "-m", "offtarget.pipeline.worker"]
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed by `stop`.
-        self._process = subprocess.Popen(
-            [*command, json.dumps(work)],
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            cwd=requests[0].cwd,
-            env={**os.environ, **_inherited(), **environment},
-            start_new_session=True,
-        )
+        line = json.dumps([notebooks, str(requests[0].cwd), commits]) + "\n"
+        self._log.truncate(0)
+        self._fault = None
+        with contextlib.suppress(BrokenPipeError):  # `poll` reports it.
+            self._process.stdin.write(line.encode())
+        return self
 
     def poll(self) -> str | None:
-        if (code := self._process.poll()) is None:
-            return None
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return "" if not code else lines[-1] if lines and code > 0 else "the notebook was killed"
+        if self._fault is None and select.select([self._process.stdout], [], [], 0)[0]:
+            code = int(self._process.stdout.readline() or self._process.wait())
+            self._log.seek(0)
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+            cause = lines[-1] if lines and code > 0 else "the notebook was killed"
+            self._fault = cause if code else ""
+        return self._fault
 
     def stop(self) -> None:
-        """The worker ends its kernel, and then itself, when its standard input closes."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=10)
-        self._process.kill()
-        self._process.wait()
-        self._log.close()
+        if self._fault != "":
+            self.close()
+
+    def close(self) -> None:
+        if not self.closed:
+            with self._process, self._log, contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
 
-@dataclass(frozen=True)
 class Local:
-    """The slots take turns at the `gpus`."""
+    """Each slot has a worker. The slots take turns at the `gpus`."""
 
-    slots: int
-    gpus: Sequence[str] = ()
+    def __init__(self, slots: int, gpus: Sequence[str] = ()) -> None:
+        self.slots, self.gpus = slots, gpus
+        self._workers: dict[int, Process] = {}
 
     def start(self, request: Request, slot: int) -> Running:
-        own = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
-        return Process([request], own)
+        if slot not in self._workers or self._workers[slot].closed:
+            own = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
+            # An import may start CUDA, which does not survive a fork.
+            self._workers[slot] = Process(() if machine.gpus() else _SLOW_IMPORTS, own)
+        return self._workers[slot].begin([request], hub.commits)
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
 
 
 class Cluster:
@@ -115,8 +143,11 @@ class Cluster:
         self._asked, self._empty_since = -math.inf, math.inf
 
     def start(self, request: Request, slot: int) -> Running:
-        future = self.client.submit(_on_a_worker, request, _inherited(), __version__, pure=False)
+        future = self.client.submit(_on_a_worker, request, hub.commits, __version__, pure=False)
         return _Submitted(future, self)
+
+    def close(self) -> None:
+        """Each notebook has had a process of its own."""
 
     def deserted(self) -> str | None:
         """The fault, once the scheduler has had no worker for longer than we wait."""
@@ -151,7 +182,7 @@ class _Submitted:
         self.future.release()
 
 
-def _on_a_worker(request: Request, environment: Mapping[str, str], version: str) -> str:
+def _on_a_worker(request: Request, commits: Mapping[str, str], version: str) -> str:
     from distributed import Reschedule, Status, get_worker
 
     worker = get_worker()
@@ -159,7 +190,8 @@ def _on_a_worker(request: Request, environment: Mapping[str, str], version: str)
         return f"{worker.address} has offtarget {__version__}, not {version}: install the same"
     if not (request.cwd / request.output).parent.is_dir():
         return f"{worker.address} cannot see {request.cwd / request.output}: use a shared folder"
-    task, process = worker.state.tasks[worker.get_current_task()], Process([request], environment)
+    task = worker.state.tasks[worker.get_current_task()]
+    process = Process().begin([request], commits)
     try:
         while (fault := process.poll()) is None:
             # Dask cannot stop a running task, when its client lets go or its worker's life ends.
@@ -167,5 +199,5 @@ def _on_a_worker(request: Request, environment: Mapping[str, str], version: str)
                 raise Reschedule
             time.sleep(0.2)
     finally:
-        process.stop()
+        process.close()
     return fault

@@ -1,40 +1,74 @@
-"""Notebooks through papermill. A failure's cause is the last line on standard error."""
+"""Notebooks through papermill, in kernels forked from a process that has done their imports.
+
+A fork keeps nothing of the notebooks before it. Each line on standard input is a piece of work,
+whose exit code goes to standard output. A failure's cause is the last line on standard error.
+"""
 
 import contextlib
+import gc
+import importlib
 import json
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import papermill
 import psutil
 from filelock import FileLock
-from jupyter_client import AsyncKernelManager
+from ipykernel.kernelapp import IPKernelApp
+from jupyter_client import AsyncKernelManager, LocalProvisioner
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_core.utils import run_sync
 from papermill.exceptions import PapermillExecutionError
 
 from offtarget.errors import OfftargetError, first_line
+from offtarget.records import hub
 
 
-def _end_with_the_build() -> None:
+class _Fork(psutil.Process):
+    """As much of `Popen` as Jupyter needs of a kernel's process."""
+
+    stdin = stdout = stderr = None
+
+    def poll(self) -> int | None:
+        with contextlib.suppress(psutil.TimeoutExpired):
+            return self.wait(0)
+        return None
+
+
+def _end_with_the_build(kernel: _Fork) -> None:
     """Standard input closes when the build stops, even if it was killed outright."""
     os.read(sys.stdin.fileno(), 1)
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            child.kill()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        kernel.kill()
     os._exit(1)
 
 
-def main(requests: str) -> None:
-    threading.Thread(target=_end_with_the_build, daemon=True).start()
-    # With no folder to search, python3 is this interpreter, whatever kernels the user has.
+def _start_kernel() -> AsyncKernelManager:
+    # With no folder to search, the user's own kernels do not count.
     own = KernelSpecManager(kernel_dirs=[])
-    # Starting a kernel and importing takes longer than most chapters do, so they share one.
-    kernel = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=own)
+    manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=own)
+    manager.write_connection_file()
+    if not (child := os.fork()):
+        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+        IPKernelApp.launch_instance(["-f", manager.connection_file], parent_handle=os.getppid())
+        sys.exit()
+    provisioner: Any = LocalProvisioner(parent=manager)
+    provisioner.process, manager.provisioner = _Fork(child), provisioner
+    threading.Thread(target=_end_with_the_build, args=[provisioner.process], daemon=True).start()
+    return manager
+
+
+def _execute(notebooks: Sequence[Any], cwd: str, commits: dict[str, str]) -> str:
+    """The cause of the failure, which is empty after a success."""
+    os.chdir(cwd)
+    hub.commits.update(commits)
+    kernel = _start_kernel()
     try:
-        for notebook, output, parameters in json.loads(requests):
+        for notebook, output, parameters in notebooks:
             # papermill treats braces in a path as fields to fill in.
             paths = [path.replace("{", "{{").replace("}", "}}") for path in (notebook, output)]
             # Another build may be executing the same notebook into the same file.
@@ -44,13 +78,33 @@ def main(requests: str) -> None:
                 )
     except PapermillExecutionError as error:
         kind = "" if error.ename == OfftargetError.__name__ else f"{error.ename}: "
-        sys.exit(kind + first_line(Exception(error.evalue)))
+        return kind + first_line(Exception(error.evalue))
     except OSError as error:
-        sys.exit(f"cannot use {error.filename or output}: {error.strerror}")
+        return f"cannot use {error.filename or output}: {error.strerror}"
+    except Exception as error:  # Such as a kernel that died.
+        return f"{type(error).__name__}: {first_line(error)}"
     finally:
-        if kernel.has_kernel:
+        with contextlib.suppress(psutil.NoSuchProcess):
             run_sync(kernel.shutdown_kernel)()
+    return ""
+
+
+def main(modules: Sequence[str]) -> None:
+    answers = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    gc.disable()  # Imports make little garbage, and collecting it takes a fifth of their time.
+    for name in modules:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            os.close(answers)
+            fault = _execute(*json.loads(line))
+            print(fault, file=sys.stderr, flush=True)
+            os._exit(bool(fault))  # Taking torch apart would cost a second.
+        os.write(answers, b"%d\n" % psutil.Process(child).wait())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

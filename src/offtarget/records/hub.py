@@ -6,7 +6,6 @@ the same files though a branch moves, and the Hub's cache answers them without a
 
 import dataclasses
 import glob
-import json
 import logging
 import os
 import re
@@ -28,9 +27,8 @@ _REFERENCE = re.compile(
 )
 # These say what a file should hold, so they come along from every folder above it.
 _DESCRIPTIONS = ("MANIFEST.json", "manifest.json", "run.json")
-COMMITS_VARIABLE = "OFFTARGET_HUB_COMMITS"
 # From a repository at a revision to its commit. Once cleared, branches are looked up again.
-commits: dict[str, str] = json.loads(os.environ.get(COMMITS_VARIABLE, "{}"))
+commits: dict[str, str] = {}
 # We ask for files that may not exist, and name the needed ones that are missing ourselves.
 logging.getLogger("huggingface_hub._snapshot_download").addFilter(
     lambda record: not record.getMessage().startswith("No files matched")
