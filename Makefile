@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
-# pip would compile on one core. As pip does, this passes over files for other versions of Python.
-COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
+# Python then compiles the few modules that we import, and keeps them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: book test lint figure install
 
@@ -27,11 +27,9 @@ install: .venv/installed
 .venv/library: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) .
-	$(COMPILE)
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) '.[dev]'
-	$(COMPILE)
 	touch .venv/library $@
