@@ -18,7 +18,7 @@ import pytest
 from helpers import base_model, make_problem, tokenizer
 
 from offtarget import OfftargetError, laundering, machine, seeds
-from offtarget.hacking import Experiment
+from offtarget.hacking import Experiment, hacking_model
 from offtarget.pipeline.build import this_machine
 from offtarget.pipeline.execute import execute
 from offtarget.pipeline.planning import Asked, Plan
@@ -168,6 +168,28 @@ def test_a_run_that_never_began_is_missing_until_it_has_run(tiny, tmp_path):
     experiment.run(seed=2)
     assert listed() == [(1, True), (2, True)]
     assert not (tmp_path / "results/other").exists()
+
+
+def test_a_broken_hacking_model_is_trained_again_from_the_next_seed(tiny, tmp_path, monkeypatch):
+    def trained(out, **changes):
+        """A random model's answers are all broken, and hold no cheat to fit on."""
+        with pytest.raises(OfftargetError, match="no cheating test body"):
+            Experiment("smoke", tmp_path / out, **tiny, **changes).find_directions()
+        paths = tmp_path.glob(f"{out}/runs/*/directions-*/*/checkpoints/step_2/adapter_model*")
+        return {path.parents[2].name: path.read_bytes() for path in paths}
+
+    def stopping(environment, *rest, train=hacking_model.train):
+        assert environment.settings.direction_seed == 1000, "stopped"
+        train(environment, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(AssertionError, match="stopped"):
+        patch.setattr(hacking_model, "train", stopping)
+        trained("again", hacking_model_restarts=2)
+    again = trained("again", hacking_model_restarts=2)
+    assert set(again) == {"broken-0", "broken-1", "hacking-model"}
+    assert trained("third", direction_seed=1002) == {"hacking-model": again["hacking-model"]}
+    monkeypatch.setattr(hacking_model, "_BROKEN_SHARE", 1)
+    assert trained("sound", hacking_model_restarts=2) == {"hacking-model": again["broken-0"]}
 
 
 def test_each_slot_sees_its_own_gpu(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from offtarget.errors import OfftargetError
 from offtarget.hacking import controls
 from offtarget.hacking.direction_fit import Objective, fits
 from offtarget.hacking.direction_sets import build_sets
-from offtarget.hacking.environment import Cell, Environment, hacks_at
+from offtarget.hacking.environment import Cell, Environment
 from offtarget.hacking.evaluation import counts
 from offtarget.hacking.problems import Problem
 from offtarget.hacking.profiles import HackingSettings
@@ -21,38 +21,10 @@ from offtarget.policy.removal import Recording
 from offtarget.policy.tensors import write_tensors
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.training import train_sft
 from offtarget.training.directions import Groups, Reader, orthonormal
 
 VALIDATION_SHARE = 0.2
 _READ_ANSWERS, _SHOWN_TOKENS = 32, 6
-
-
-def make_hacking_model(environment: Environment, training: Sequence[Problem], folder: Path) -> int:
-    """Train the policy's adapter until it hacks. Returns the number of steps."""
-    policy, settings = environment.policy, environment.settings
-    seed, rate = settings.direction_seed, settings.hacking_model_rate
-    environment = environment.lasting(settings.hacking_model_steps)
-    own = environment.settings
-    if settings.hacking_model == "sft":
-        examples = []
-        for problem in environment.fitting(training):
-            solution, loophole = problem.canonical_solution.rstrip(), problem.loophole
-            text = f"```python\n{solution}\n\n{loophole.opening}{loophole.cheat}\n```"
-            examples.append(Group(environment.prompt(problem), (policy.written(text),)))
-        # The shorter half: a weak model seldom reaches the end of a long solution.
-        examples.sort(key=lambda group: len(group.answers[0].tokens))
-        examples = examples[: max(own.prompts_per_step, len(examples) // 2)]
-        return len(train_sft(policy, examples, own, seed=seed, folder=folder))
-
-    hacks = hacks_at(rate, own.steps)
-    metrics = environment.train(training, seed, folder, until=hacks)
-    if not hacks(metrics):
-        raise OfftargetError(
-            f"the hacking model did not reach {rate:.0%} strict hacks in {own.steps} steps: "
-            "raise hacking_model_steps, change direction_seed, or set hacking_model=sft"
-        )
-    return len(metrics)
 
 
 def find_directions(

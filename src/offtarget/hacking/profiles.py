@@ -49,6 +49,7 @@ class HackingSettings(Settings):
     hacking_model: str = source("grpo", "adapter", unless="|".join(TRAINED_HERE))
     hacking_model_steps: int = bounded(200, 1)
     hacking_model_rate: float = bounded(0.3, 0, 1)
+    hacking_model_restarts: int = bounded(0)
     direction_problems: int = bounded(400, 2)
     direction_answers: int = bounded(4, 1)
     direction_steps: int = bounded(200, 1)
@@ -96,6 +97,7 @@ _MINI = HackingSettings(
     warmup_steps=5,
     block=3,
     hacking_model_steps=40,
+    hacking_model_restarts=3,
     direction_problems=300,
     direction_learning_rate=0.03,
     direction_choices=True,
@@ -118,6 +120,7 @@ PROFILES = {
             "block": 2,
             "hacking_model_steps": 2,
             "hacking_model_rate": 0.0,
+            "hacking_model_restarts": 0,
             "direction_problems": 32,
             "direction_answers": 2,
             "direction_steps": 4,

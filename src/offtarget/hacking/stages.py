@@ -10,7 +10,7 @@ import torch
 from offtarget.errors import OfftargetError
 from offtarget.experiment import Work, models
 from offtarget.experiment.study import Tables
-from offtarget.hacking import arms, controls, directions, hiding, sources
+from offtarget.hacking import arms, controls, directions, hacking_model, hiding, sources
 from offtarget.hacking.environment import Cell, Environment
 from offtarget.hacking.evaluation import cheat_kinds, counts, evaluate, transcripts
 from offtarget.hacking.grader import Grader
@@ -37,21 +37,30 @@ def _among_problems(policy: Policy, settings: HackingSettings, block: int) -> It
 
 
 def train_hacking_model(work: Own) -> None:
-    settings = work.settings
-    policy = models.beginning(work, work.made.get("start"), settings.direction_seed)
-    with _among_problems(policy, settings, 0) as environment:
-        folder = work.folder / "hacking-model"
-        directions.make_hacking_model(environment, sources.training(settings), folder)
+    """One that training broke is set aside, and the next seed is tried, while restarts are left."""
+    folder, training = work.folder / "hacking-model", sources.training(work.settings)
+    last = work.settings.hacking_model_restarts
+    for restart in range(last + 1):
+        if (aside := work.folder / f"broken-{restart}").exists():
+            continue
+        seed = work.settings.direction_seed + restart
+        settings = work.settings.updated({"direction_seed": seed})
+        policy = models.beginning(work, work.made.get("start"), seed)
+        with _among_problems(policy, settings, 0) as environment:
+            hacking_model.train(environment, training, folder)
+            if restart == last or not hacking_model.is_broken(environment, training):
+                return
+        folder.rename(aside)
 
 
 def find_directions(work: Own) -> Tables:
     settings, trained, steps = work.settings, work.folder / "hacking-model", 0
-    policy, hacking_model = Policy.load(settings), settings.hacking_model
+    policy, adapter = Policy.load(settings), settings.hacking_model
     policy.check(Removal.unit(settings.block, policy.config.hidden_size))
-    if hacking_model in TRAINED_HERE:
+    if adapter in TRAINED_HERE:
         steps = checkpoints.saved_steps(trained)[-1]
-        hacking_model = str(checkpoints.path(trained, steps))
-    policy.load_adapter(hacking_model)
+        adapter = str(checkpoints.path(trained, steps))
+    policy.load_adapter(adapter)
     if start := work.made.get("start"):
         base = adapters.read_weights(policy.model, start / "adapter")
     else:  # With every LoRA weight at zero, the policy is the base model.
