@@ -43,6 +43,7 @@ def test_a_notebook_runs_in_our_interpreter_on_the_builds_commits(tmp_path, monk
     monkeypatch.setitem(hub.commits, "hf://own/name", "c" * 40)
     source = (
         "import sys\nfrom offtarget.records.references import resolved\n"
+        "import atexit, os\natexit.register(os.write, 1, b'half a line')\n"
         "raise ValueError(sys.executable + resolved('hf://own/name/folder'))"
     )
     fault = fault_of(Local(1).start(request(tmp_path, source), 0))
@@ -56,12 +57,14 @@ def test_notebooks_share_imports_and_nothing_else(tmp_path, monkeypatch):
         "assert not hasattr(torch, 'left') and 'LEFT' not in os.environ\n"
         "torch.left = os.environ['LEFT'] = '1'\n"
         "print(psutil.Process().parent().ppid(), file=open('workers', 'a'))\n"
+        "import numpy\nprint(numpy.random.rand(), torch.rand(1).item(), file=open('draws', 'a'))\n"
         "import atexit\natexit.register(os.remove, 'own.ipynb')"
     )
     with contextlib.closing(Local(1)) as local:
         for _ in range(2):
             assert fault_of(local.start(request(tmp_path, source), 0)) == ""
             assert not (tmp_path / "own.ipynb").exists()
+    assert len(set((tmp_path / "draws").read_text().split())) == 4
     [worker] = set((tmp_path / "workers").read_text().split())
     assert not psutil.pid_exists(int(worker))
 

@@ -58,15 +58,19 @@ class Process:
         self, modules: Sequence[str] = (), environment: Mapping[str, str] | None = None
     ) -> None:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  Closed by `close`.
+        ours, theirs = os.pipe()
+        self._answers = os.fdopen(ours, "rb", buffering=0)
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-Pm", "offtarget.pipeline.worker", *modules],
+            [sys.executable, "-Pm", "offtarget.pipeline.worker", str(theirs), *modules],
             bufsize=0,
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdout=self._log,
             stderr=self._log,
+            pass_fds=[theirs],
             env={**os.environ, **(environment or {})},
             start_new_session=True,
         )
+        os.close(theirs)
         self._fault: str | None = ""
 
     @property
@@ -87,8 +91,8 @@ class Process:
         return self
 
     def poll(self) -> str | None:
-        if self._fault is None and select.select([self._process.stdout], [], [], 0)[0]:
-            code = int(self._process.stdout.readline() or self._process.wait())
+        if self._fault is None and select.select([self._answers], [], [], 0)[0]:
+            code = int(self._answers.readline() or self._process.wait())
             self._log.seek(0)
             lines = self._log.read().decode(errors="replace").strip().splitlines()
             cause = lines[-1] if lines and code > 0 else "the notebook was killed"
@@ -101,7 +105,7 @@ class Process:
 
     def close(self) -> None:
         if not self.closed:
-            with self._process, self._log, contextlib.suppress(ProcessLookupError):
+            with self._process, self._log, self._answers, contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
 

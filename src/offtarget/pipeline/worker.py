@@ -1,7 +1,7 @@
 """Notebooks through papermill, in kernels forked from a process that has done their imports.
 
 A fork keeps nothing of the notebooks before it. Each line on standard input is a piece of work,
-whose exit code goes to standard output. A failure's cause is the last line on standard error.
+whose exit code goes to the pipe `answers`. A failure's cause is the last line on standard error.
 """
 
 import contextlib
@@ -54,6 +54,9 @@ def _start_kernel() -> AsyncKernelManager:
     manager.write_connection_file()
     if not (child := os.fork()):
         os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+        # Or a user's unseeded draws would be the same in every run.
+        for name in sys.modules.keys() & {"numpy.random", "torch"}:
+            sys.modules[name].seed()
         IPKernelApp.launch_instance(["-f", manager.connection_file], parent_handle=os.getppid())
         sys.exit()
     provisioner: Any = LocalProvisioner(parent=manager)
@@ -89,22 +92,20 @@ def _execute(notebooks: Sequence[Any], cwd: str, commits: dict[str, str]) -> str
     return ""
 
 
-def main(modules: Sequence[str]) -> None:
-    answers = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    gc.disable()  # Imports make little garbage, and collecting it takes a fifth of their time.
+def main(answers: int, modules: Sequence[str]) -> None:
+    gc.disable()  # Imports make little garbage.
     for name in modules:
         importlib.import_module(name)
-    gc.freeze()
+    gc.freeze()  # Or each fork's first collection would copy every page.
     gc.enable()
     for line in sys.stdin:
         if not (child := os.fork()):
             os.close(answers)
             fault = _execute(*json.loads(line))
-            print(fault, file=sys.stderr, flush=True)
+            print(f"\n{fault}", file=sys.stderr, flush=True)  # The kernel may leave half a line.
             os._exit(bool(fault))  # Taking torch apart would cost a second.
         os.write(answers, b"%d\n" % psutil.Process(child).wait())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(int(sys.argv[1]), sys.argv[2:])
