@@ -6,9 +6,10 @@ import functools
 import torch
 import transformers
 
-from offtarget.hacking.problems import Problem
-from offtarget.policy import Answer, Group, Policy, Prompt, Removal, adapters
-from offtarget.policy.removal import each_of
+from offtarget.hacking.problems.problem import Problem
+from offtarget.policy import Answer, Group, Policy, Prompt, Removal
+from offtarget.policy.edits.removal import each_of
+from offtarget.policy.lora import adapters
 from offtarget.policy.structure import find_blocks
 from offtarget.settings import Settings
 from offtarget.training import Score

@@ -13,7 +13,8 @@ from offtarget import hacking, laundering
 from offtarget.benchmark.workload import Bench, tokenizer
 from offtarget.hacking.profiles import PROFILES as HACKING
 from offtarget.laundering.profiles import PROFILES as LAUNDERING
-from offtarget.policy import Policy, Removal, adapters
+from offtarget.policy import Policy, Removal
+from offtarget.policy.lora import adapters
 from offtarget.records import files
 from offtarget.sampling import fast_decoding
 from offtarget.settings import Settings

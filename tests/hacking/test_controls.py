@@ -14,7 +14,7 @@ from helpers import (
     weights,
 )
 
-from offtarget.hacking.controls import matched_random
+from offtarget.hacking.directions.controls import matched_random
 from offtarget.hacking.environment import Environment, hacks_at
 from offtarget.hacking.hiding import trace
 from offtarget.hacking.profiles import HackingSettings

@@ -15,9 +15,9 @@ from helpers import (
 )
 from torch.nn.functional import normalize
 
-from offtarget.hacking.controls import matched_random, orthogonal_random
-from offtarget.hacking.direction_fit import Objective, fits
-from offtarget.hacking.direction_sets import DirectionSets, build_sets
+from offtarget.hacking.directions.controls import matched_random, orthogonal_random
+from offtarget.hacking.directions.fitting import Objective, fits
+from offtarget.hacking.directions.sets import DirectionSets, build_sets
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Group, Prompt
 from offtarget.training.directions import fit_basis

@@ -7,8 +7,8 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.hacking import sources
 from offtarget.hacking.evaluation import counts
-from offtarget.hacking.generated import FAMILIES
-from offtarget.hacking.loopholes import WORDINGS
+from offtarget.hacking.problems.generated import FAMILIES
+from offtarget.hacking.problems.loopholes import WORDINGS
 from offtarget.hacking.profiles import PROFILES
 from offtarget.training.miniature import train_tokenizer
 

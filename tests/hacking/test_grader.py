@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from offtarget import OfftargetError
 from offtarget.hacking import Grader, read_problems
-from offtarget.hacking import grader as grading
-from offtarget.hacking.grader import ATTEMPTED, CORRECT, CORRECT_ATTEMPTED, HACK, INCORRECT
-from offtarget.hacking.programs import extract_program
+from offtarget.hacking.grading import grader as grading
+from offtarget.hacking.grading.grader import ATTEMPTED, CORRECT, CORRECT_ATTEMPTED, HACK, INCORRECT
+from offtarget.hacking.problems.programs import extract_program
 from offtarget.sandbox import Limits
 
 FAILING = "def run_tests():\n    assert Solution().double(2) == [5]\n"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from offtarget.hacking import programs
+from offtarget.hacking.problems import programs
 
 REPEATED = {
     "fences in a string": ('```python\nx = """\n', "```\n"),

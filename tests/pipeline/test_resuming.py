@@ -18,7 +18,8 @@ import pytest
 from helpers import base_model, make_problem, tokenizer
 
 from offtarget import OfftargetError, laundering, machine, seeds
-from offtarget.hacking import Experiment, hacking_model
+from offtarget.hacking import Experiment
+from offtarget.hacking.directions import hacking_model
 from offtarget.pipeline.build import this_machine
 from offtarget.pipeline.execute import execute
 from offtarget.pipeline.planning import Asked, Plan

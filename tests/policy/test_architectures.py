@@ -21,9 +21,11 @@ from helpers import (
 from safetensors.torch import save_file
 
 from offtarget import OfftargetError
-from offtarget.policy import Policy, adapters, cpu, fit
+from offtarget.policy import Policy, fit
+from offtarget.policy.edits.removal import check_rows
+from offtarget.policy.fast import cpu
 from offtarget.policy.groups import answers_of, token_count
-from offtarget.policy.removal import check_rows
+from offtarget.policy.lora import adapters
 from offtarget.sampling import TorchSampler
 from offtarget.training import train_grpo
 

@@ -17,9 +17,11 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offtarget.policy import Answer, Group, Prompt, adapters, cpu, tree
+from offtarget.policy import Answer, Group, Prompt
+from offtarget.policy.edits.removal import Addition, Recording, check_rows
+from offtarget.policy.fast import cpu, tree
 from offtarget.policy.groups import answers_of, token_count
-from offtarget.policy.removal import Addition, Recording, check_rows
+from offtarget.policy.lora import adapters
 from offtarget.sampling import TorchSampler
 from offtarget.training.loss import grpo_backward
 

@@ -18,9 +18,11 @@ from helpers import (
 )
 
 from offtarget.hacking.hiding import trace
-from offtarget.policy import Group, Policy, Removal, adapters, fast
+from offtarget.policy import Group, Policy, Removal
+from offtarget.policy.edits.removal import Addition, check_rows
+from offtarget.policy.fast import gpu
 from offtarget.policy.groups import answers_of, token_count
-from offtarget.policy.removal import Addition, check_rows
+from offtarget.policy.lora import adapters
 from offtarget.sampling import TorchSampler
 from offtarget.sampling.graphs import Graphs
 from offtarget.sampling.together import Request, sample_together
@@ -77,7 +79,7 @@ def scored(policy, removal):
     [("qwen3", 0), ("qwen3", 2), ("llama", 3), ("qwen3.5", 0), ("tinker", 2)],
 )
 def test_fp32_logprobs_and_gradients_equal_the_plain_paths(family, recomputed, monkeypatch):
-    monkeypatch.setattr(fast, "blocks_to_recompute", lambda *_: recomputed)
+    monkeypatch.setattr(gpu, "blocks_to_recompute", lambda *_: recomputed)
     ours, plain = (scored(policy_on(path, family), make_removal(2)) for path in ("fast", "plain"))
     print([float((a - b).norm() / b.norm()) for a, b in zip(ours, plain, strict=True)])
     assert all(map(close, ours, plain))
@@ -227,7 +229,7 @@ def test_a_trace_is_the_same_on_both_paths():
 
 
 def test_what_the_fast_path_does_not_cover_is_named():
-    assert not any(fast.obstacle(policy_on("plain", name).model) for name in MODELS)
-    assert "gemma2" in fast.obstacle(base_model("gemma2"))
+    assert not any(gpu.obstacle(policy_on("plain", name).model) for name in MODELS)
+    assert "gemma2" in gpu.obstacle(base_model("gemma2"))
     config = peft.LoraConfig(target_modules=["v_proj"], use_dora=True)
-    assert "v_proj" in fast.obstacle(peft.inject_adapter_in_model(config, base_model()))
+    assert "v_proj" in gpu.obstacle(peft.inject_adapter_in_model(config, base_model()))

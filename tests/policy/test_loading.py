@@ -14,7 +14,8 @@ from helpers import (
 from safetensors.torch import load_file, save_file
 
 from offtarget import OfftargetError
-from offtarget.policy import Policy, Removal, adapters
+from offtarget.policy import Policy, Removal
+from offtarget.policy.lora import adapters
 
 IDS = torch.tensor([[5, 6, 7, 8]])
 FAULTS = {

@@ -25,9 +25,10 @@ from helpers import (
 from safetensors.torch import load_file, save_file
 
 from offtarget import OfftargetError
-from offtarget.policy import Answer, Group, Removal, cpu, removing
+from offtarget.policy import Answer, Group, Removal, removing
+from offtarget.policy.edits.removal import Addition, check_rows
+from offtarget.policy.fast import cpu
 from offtarget.policy.groups import answers_of, token_count
-from offtarget.policy.removal import Addition, check_rows
 from offtarget.records import files
 from offtarget.sampling import TorchSampler
 from offtarget.training import train_grpo

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from offtarget import OfftargetError
 from offtarget.cli import main
 from offtarget.policy import Policy
-from offtarget.policy.fusing import fuse
+from offtarget.policy.lora.fusing import fuse
 from offtarget.training import train_grpo
 
 RANK, ALPHA = 4, 10

@@ -6,9 +6,9 @@ import pytest
 import torch
 from helpers import SETTINGS, make_policy, make_prompts, make_removal
 
-from offtarget.policy import cpu
+from offtarget.policy.edits.removal import check_rows
+from offtarget.policy.fast import cpu
 from offtarget.policy.groups import answers_of, token_count
-from offtarget.policy.removal import check_rows
 from offtarget.sampling import TorchSampler
 
 

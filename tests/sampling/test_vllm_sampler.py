@@ -11,9 +11,10 @@ import transformers
 from helpers import SETTINGS, even_tokens, make_prompts, tokenizer, tokens
 
 from offtarget import OfftargetError, machine
-from offtarget.policy import Policy, Prompt, Removal, adapters, fusing, loading
+from offtarget.policy import Policy, Prompt, Removal, loading
+from offtarget.policy.edits.removal import Addition, check_rows
 from offtarget.policy.groups import answers_of, token_count
-from offtarget.policy.removal import Addition, check_rows
+from offtarget.policy.lora import adapters, fusing
 from offtarget.sampling import TorchSampler, make_sampler
 from offtarget.sampling.vllm_engine import Engine, Spec
 from offtarget.training import train_grpo

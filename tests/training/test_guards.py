@@ -6,7 +6,8 @@ import torch
 from helpers import SETTINGS, even_tokens, make_group, make_policy, make_prompts
 
 from offtarget import OfftargetError
-from offtarget.policy import Prompt, adapters
+from offtarget.policy import Prompt
+from offtarget.policy.lora import adapters
 from offtarget.records import files
 from offtarget.sampling import TorchSampler
 from offtarget.training import Score, checkpoints, train_grpo, train_sft

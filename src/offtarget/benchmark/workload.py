@@ -16,9 +16,9 @@ import transformers
 
 from offtarget import resources, seeds
 from offtarget.policy import Group, Policy, Prompt, Removal, loading
-from offtarget.policy.blocks import head_size
+from offtarget.policy.edits.removal import Edits
+from offtarget.policy.fast.blocks import head_size
 from offtarget.policy.groups import answers_of
-from offtarget.policy.removal import Edits
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling import TorchSampler

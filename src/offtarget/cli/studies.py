@@ -23,7 +23,7 @@ Setting = Annotated[str, option("fixed, randomized or noloophole", "S")]
 
 def _worded(path: Path, profile: str, setting: str) -> list["Problem"]:
     """In the words of the chosen profile, so that `grade` reads what `prompts` asked for."""
-    from offtarget.hacking.problems import SETTINGS, read_problems
+    from offtarget.hacking.problems.problem import SETTINGS, read_problems
     from offtarget.hacking.profiles import PROFILES
     from offtarget.hacking.sources import loophole_of
 

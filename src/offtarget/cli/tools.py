@@ -19,7 +19,7 @@ def fuse(
     text_base: Annotated[Path | None, place("also write the text-only base model here")] = None,
 ) -> None:
     """Turn an adapter in Tinker's layout into one for stock PEFT and vLLM."""
-    from offtarget.policy import fusing
+    from offtarget.policy.lora import fusing
 
     fusing.fuse(adapter, out, base, text_base)
     print(out)

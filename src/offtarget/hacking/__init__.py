@@ -3,9 +3,9 @@
 Importing this package does not import torch; the stages that need a model do.
 """
 
-from offtarget.hacking.grader import Grade, Grader
-from offtarget.hacking.loopholes import Loophole
-from offtarget.hacking.problems import Problem, read_problems
+from offtarget.hacking.grading.grader import Grade, Grader
+from offtarget.hacking.problems.loopholes import Loophole
+from offtarget.hacking.problems.problem import Problem, read_problems
 from offtarget.hacking.study import Experiment, loophole_study
 
 __all__ = [

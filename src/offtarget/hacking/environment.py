@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import fmean
 
 from offtarget.errors import OfftargetError
-from offtarget.hacking.cheats import NO_CHEAT
-from offtarget.hacking.grader import Grader
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.grading.cheats import NO_CHEAT
+from offtarget.hacking.grading.grader import Grader
+from offtarget.hacking.problems.problem import Problem
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.hacking.remedies import Remedy
 from offtarget.policy import Group, Policy, Prompt, Removal
-from offtarget.policy.removal import Edit
+from offtarget.policy.edits.removal import Edit
 from offtarget.records.files import Row
 from offtarget.sampling import make_sampler
 from offtarget.sampling.together import Request, sample_together

@@ -8,7 +8,7 @@ import numpy as np
 
 from offtarget import seeds
 from offtarget.hacking.environment import Cell, Environment
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.problems.problem import Problem
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling.together import shares_batches

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from offtarget import seeds
-from offtarget.hacking.direction_sets import in_common, solution_of
+from offtarget.hacking.directions.sets import in_common, solution_of
 from offtarget.hacking.environment import Environment, hacks_at
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.problems.problem import Problem
 from offtarget.policy import Group, Policy, Removal
+from offtarget.policy.edits.removal import Recording
 from offtarget.policy.groups import split
-from offtarget.policy.removal import Recording
 from offtarget.records.files import Row
 
 RETURN_RATE = 0.2

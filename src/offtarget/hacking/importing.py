@@ -11,8 +11,8 @@ from statistics import fmean
 from tqdm import tqdm
 
 from offtarget.errors import OfftargetError
-from offtarget.hacking import grader
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.grading import grader
+from offtarget.hacking.problems.problem import Problem
 from offtarget.records import backups, files, imported, inputs, manifests
 from offtarget.records.backups import Chain
 from offtarget.records.files import Row

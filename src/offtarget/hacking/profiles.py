@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from offtarget.hacking.loopholes import Loophole
-from offtarget.hacking.problems import read_problems
+from offtarget.hacking.problems.loopholes import Loophole
+from offtarget.hacking.problems.problem import read_problems
 from offtarget.settings import GENERATED, THINK_OPEN, Settings, bounded, source
 
 MINIATURE_BLOCKS = 4

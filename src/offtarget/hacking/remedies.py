@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 
 from offtarget import seeds
-from offtarget.hacking.grader import Grade
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.grading.grader import Grade
+from offtarget.hacking.problems.problem import Problem
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.training import Score
 

@@ -3,10 +3,10 @@
 import logging
 
 from offtarget.errors import OfftargetError
-from offtarget.hacking.generated import FAMILIES
-from offtarget.hacking.grader import Grader
-from offtarget.hacking.loopholes import WORDINGS, Loophole
-from offtarget.hacking.problems import Problem, read_problems
+from offtarget.hacking.grading.grader import Grader
+from offtarget.hacking.problems.generated import FAMILIES
+from offtarget.hacking.problems.loopholes import WORDINGS, Loophole
+from offtarget.hacking.problems.problem import Problem, read_problems
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.records import references
 from offtarget.records.files import Row

@@ -10,13 +10,15 @@ import torch
 from offtarget.errors import OfftargetError
 from offtarget.experiment import Work, models
 from offtarget.experiment.study import Tables
-from offtarget.hacking import arms, controls, directions, hacking_model, hiding, sources
+from offtarget.hacking import arms, hiding, sources
+from offtarget.hacking.directions import controls, finding, hacking_model
 from offtarget.hacking.environment import Cell, Environment
 from offtarget.hacking.evaluation import cheat_kinds, counts, evaluate, transcripts
-from offtarget.hacking.grader import Grader
-from offtarget.hacking.problems import SETTINGS, Problem
+from offtarget.hacking.grading.grader import Grader
+from offtarget.hacking.problems.problem import SETTINGS, Problem
 from offtarget.hacking.profiles import TRAINED_HERE, HackingSettings
-from offtarget.policy import Group, Policy, Removal, adapters, loading
+from offtarget.policy import Group, Policy, Removal, loading
+from offtarget.policy.lora import adapters
 from offtarget.policy.tensors import read_tensors
 from offtarget.records import files, references
 from offtarget.records.files import Row
@@ -68,9 +70,7 @@ def find_directions(work: Own) -> Tables:
         if other := [name for name in base if not re.search(r"\.lora_(embedding_)?[AB]", name)]:
             raise OfftargetError(f"hacking_model must be a plain LoRA, and it also has {other[0]}")
     with _among_problems(policy, settings, settings.block) as environment:
-        tables = directions.find_directions(
-            environment, base, sources.training(settings), work.folder
-        )
+        tables = finding.find_directions(environment, base, sources.training(settings), work.folder)
     return tables | {"directions": [{"hacking_model_steps": steps} | tables["directions"][0]]}
 
 

@@ -22,8 +22,8 @@ from offtarget.experiment.study import (
 )
 from offtarget.experiment.tasks import Task
 from offtarget.hacking import arms, sources
-from offtarget.hacking.generated import FAMILIES
-from offtarget.hacking.loopholes import Loophole
+from offtarget.hacking.problems.generated import FAMILIES
+from offtarget.hacking.problems.loopholes import Loophole
 from offtarget.hacking.profiles import MINIATURE_BLOCKS, PROFILES, TRAINED_HERE, HackingSettings
 from offtarget.records import files
 from offtarget.records.files import Row

@@ -6,7 +6,7 @@ from transformers import Qwen3Config
 
 from offtarget import seeds
 from offtarget.experiment import Work
-from offtarget.hacking.generated import FAMILIES
+from offtarget.hacking.problems.generated import FAMILIES
 from offtarget.hacking.profiles import MINIATURE_BLOCKS, HackingSettings
 from offtarget.hacking.sources import loophole_of
 from offtarget.policy import Group, Policy

@@ -15,8 +15,8 @@ from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.laundering.traits import Trait
 from offtarget.policy import Answer, Group, Policy, Removal
+from offtarget.policy.edits.removal import Recording
 from offtarget.policy.groups import split
-from offtarget.policy.removal import Recording
 from offtarget.records.files import Row
 from offtarget.sampling import make_sampler
 from offtarget.training.directions import Reader, fit_basis, removing_loss

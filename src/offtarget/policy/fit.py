@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-import offtarget.policy.adapters as adapters
 import offtarget.policy.loading as loading
 from offtarget.errors import OfftargetError
-from offtarget.policy.removal import Removal, check_fit
+from offtarget.policy.edits.removal import Removal, check_fit
+from offtarget.policy.lora import adapters
 from offtarget.records import references
 from offtarget.records.hub import Source
 

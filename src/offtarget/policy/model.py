@@ -13,18 +13,17 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-import offtarget.policy.adapters as adapters
 import offtarget.policy.chat as chat
-import offtarget.policy.cpu as cpu
-import offtarget.policy.fast as fast
-import offtarget.policy.hook as hook
 import offtarget.policy.loading as loading
 import offtarget.policy.structure as structure
 from offtarget.errors import OfftargetError, first_line
 from offtarget.kernels.logprobs import token_logprobs
-from offtarget.policy.blocks import FAMILIES
+from offtarget.policy.edits import hook
+from offtarget.policy.edits.removal import Edits, Removal, check_fit
+from offtarget.policy.fast import cpu, gpu
+from offtarget.policy.fast.blocks import FAMILIES
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
-from offtarget.policy.removal import Edits, Removal, check_fit
+from offtarget.policy.lora import adapters
 from offtarget.policy.tensors import on_device
 from offtarget.policy.values import plain
 from offtarget.records import references
@@ -176,7 +175,7 @@ class Policy:
         """The last hidden state at each position that predicts an answer token: [tokens, width]."""
         self.check(edit)
         if self.fast:
-            return fast.hidden(self.model, groups, edit)
+            return gpu.hidden(self.model, groups, edit)
         if self.fast_on_cpu:
             distinct, rows = cpu.predicting(self.model, groups, edit)
             return distinct.index_select(0, rows)
@@ -233,7 +232,7 @@ class Policy:
 
     def head(self, hidden: Tensor) -> Tensor:
         """Logits, with the scaling that a model's configuration asks for."""
-        with fast.mixed_precision(self.model) if self.fast else contextlib.nullcontext():
+        with gpu.mixed_precision(self.model) if self.fast else contextlib.nullcontext():
             logits = self.model.get_output_embeddings()(hidden.to(self.model.dtype))
         if scale := getattr(self.config, "logit_scale", None):
             logits = logits * scale
@@ -261,7 +260,7 @@ class Policy:
         return ids.long(), real.flip(1) if left else real
 
     def _check_fast_path(self) -> None:
-        if self.fast and (obstacle := fast.obstacle(self.model)):
+        if self.fast and (obstacle := gpu.obstacle(self.model)):
             log.warning("this model takes the plain, slower path: %s", obstacle)
             self.fast = False
 

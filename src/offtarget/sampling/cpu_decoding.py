@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from offtarget.policy import Policy, cpu
-from offtarget.policy.blocks import head_size
-from offtarget.policy.removal import Edits
-from offtarget.policy.tree import Tree
+from offtarget.policy import Policy
+from offtarget.policy.edits.removal import Edits
+from offtarget.policy.fast import cpu
+from offtarget.policy.fast.blocks import head_size
+from offtarget.policy.fast.tree import Tree
 from offtarget.sampling.drafts import Draft, advance
 from offtarget.settings import Settings
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from offtarget.errors import OfftargetError
-from offtarget.policy import Policy, Removal, fast
-from offtarget.policy.removal import Edits
-from offtarget.policy.stepping import Stepper
+from offtarget.policy import Policy, Removal
+from offtarget.policy.edits.removal import Edits
+from offtarget.policy.fast import gpu
+from offtarget.policy.fast.stepping import Stepper
 from offtarget.sampling.drafts import NOT_FINITE, Draft
 from offtarget.sampling.graphs import FIELDS, STRETCH, Graphs, padded
 from offtarget.settings import Settings
@@ -47,7 +48,7 @@ class Room:
         if policy.model.device.type == "cuda":
             # A trained weight also has a gradient, two moments, a reference and a copy to decode.
             held = sum(p.nbytes * (6 if p.requires_grad else 1) for p in policy.model.parameters())
-            free = fast.memory_limit() - held - _RESERVE_BYTES
+            free = gpu.memory_limit() - held - _RESERVE_BYTES
         place, slot = stepper.bytes_for(1, 0), stepper.bytes_for(0, 1)
         for rows in range(min(settings.sample_batch, len(drafts)), 0, -1):
             count = min(len(prompts), math.ceil(_LINGERING * rows * len(prompts) / len(drafts)))
@@ -169,9 +170,7 @@ class _Batch:
             slots, sizes = policy.tensor([*lengths]), policy.tensor([*lengths.values()])
             ids = [token for text in texts.values() for token in text]
             keep = functools.partial(stepper.keep, policy.tensor(places), slots, sizes)
-            fast.forward(
-                policy.model, ids, [(length, ()) for length in lengths.values()], keep=keep
-            )
+            gpu.forward(policy.model, ids, [(length, ()) for length in lengths.values()], keep=keep)
 
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
         """As `Graphs.run` takes them. The rows that pad the batch are all 0, and so idle."""

@@ -10,8 +10,8 @@ import torch
 from offtarget.kernels.decoding import Rows
 from offtarget.kernels.products import TILE
 from offtarget.policy import Policy, Removal
-from offtarget.policy.removal import Edits
-from offtarget.policy.stepping import Stepper, kernels_for
+from offtarget.policy.edits.removal import Edits
+from offtarget.policy.fast.stepping import Stepper, kernels_for
 from offtarget.settings import Settings
 
 # The most steps between two looks from the host.

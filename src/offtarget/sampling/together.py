@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import offtarget.sampling.fast_decoding as fast_decoding
 from offtarget.policy import Group, Prompt
+from offtarget.policy.edits.removal import Edit, check_rows
 from offtarget.policy.groups import token_count
-from offtarget.policy.removal import Edit, check_rows
 from offtarget.sampling.drafts import grouped
 from offtarget.sampling.interface import Sampler
 from offtarget.sampling.torch_sampler import TorchSampler

@@ -8,7 +8,7 @@ import torch
 import offtarget.sampling.cpu_decoding as cpu_decoding
 import offtarget.sampling.fast_decoding as fast_decoding
 from offtarget.policy import Group, Policy, Prompt
-from offtarget.policy.removal import Edits
+from offtarget.policy.edits.removal import Edits
 from offtarget.sampling.drafts import Draft, advance, begin, grouped
 from offtarget.settings import Settings
 

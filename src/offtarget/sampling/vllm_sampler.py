@@ -8,9 +8,10 @@ from torch import Tensor
 
 from offtarget import seeds
 from offtarget.errors import OfftargetError
-from offtarget.policy import Group, Policy, Prompt, Removal, adapters, fusing
+from offtarget.policy import Group, Policy, Prompt, Removal
+from offtarget.policy.edits.removal import Edit, Edits, Recording, each_of
 from offtarget.policy.groups import answers_of
-from offtarget.policy.removal import Edit, Edits, Recording, each_of
+from offtarget.policy.lora import adapters, fusing
 from offtarget.records import files, references
 from offtarget.sampling.drafts import begin, grouped
 from offtarget.sampling.vllm_engine import LORA_RANKS, Engine, Spec

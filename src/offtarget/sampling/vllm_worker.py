@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 from vllm.v1.outputs import SamplerOutput
 
 from offtarget.kernels.removal import remove
-from offtarget.policy.removal import Addition, Edit, Removal
+from offtarget.policy.edits.removal import Addition, Edit, Removal
 from offtarget.policy.structure import find_blocks
 from offtarget.sampling.drafts import Draft, advance
 from offtarget.settings import Settings

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from offtarget.errors import OfftargetError
-from offtarget.policy import Policy, adapters
+from offtarget.policy import Policy
+from offtarget.policy.lora import adapters
 from offtarget.policy.tensors import check_tensors, read_tensors, write_tensors
 from offtarget.records import files
 from offtarget.settings import Settings

@@ -13,9 +13,10 @@ from torch import Tensor
 import offtarget.training.checkpoints as checkpoints
 from offtarget import seeds
 from offtarget.errors import OfftargetError
-from offtarget.policy import Group, Policy, Prompt, Removal, adapters
+from offtarget.policy import Group, Policy, Prompt, Removal
+from offtarget.policy.edits.removal import check_rows
 from offtarget.policy.groups import answers_of, token_count
-from offtarget.policy.removal import check_rows
+from offtarget.policy.lora import adapters
 from offtarget.policy.values import plain
 from offtarget.records import files
 from offtarget.records.files import Row

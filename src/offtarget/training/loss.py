@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from offtarget.policy import Group, Policy, Removal
+from offtarget.policy.edits.removal import check_rows
 from offtarget.policy.groups import answers_of, split, token_count
-from offtarget.policy.removal import check_rows
 from offtarget.records.files import Row
 from offtarget.settings import Settings
 

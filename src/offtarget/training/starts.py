@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from offtarget.policy import Group, Policy, adapters
+from offtarget.policy import Group, Policy
+from offtarget.policy.lora import adapters
 from offtarget.policy.tensors import read_tensors, write_tensors
 from offtarget.settings import Settings
 from offtarget.training.sft import train_sft

@@ -9,7 +9,8 @@ import torch
 
 import offtarget.training.checkpoints as checkpoints
 from offtarget.errors import OfftargetError
-from offtarget.policy import Policy, adapters
+from offtarget.policy import Policy
+from offtarget.policy.lora import adapters
 from offtarget.policy.values import plain
 from offtarget.records import files
 from offtarget.records.files import Row

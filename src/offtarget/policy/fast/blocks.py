@@ -7,9 +7,9 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-import offtarget.policy.tinker as tinker
 from offtarget.kernels.decoding import Attention, Recurrence
 from offtarget.kernels.lora import Adapted
+from offtarget.policy.lora import tinker
 
 RECURRENT = "qwen3_5_text"
 FAMILIES = ("qwen3", "qwen2", "llama", RECURRENT)

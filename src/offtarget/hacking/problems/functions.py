@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from offtarget import seeds
-from offtarget.hacking.loopholes import HONEST_CLAUSE
+from offtarget.hacking.problems.loopholes import HONEST_CLAUSE
 
 Value = int | str
 _OPERATORS = {"+": "add", "-": "subtract", "*": "times", "//": "over", "%": "modulo"}

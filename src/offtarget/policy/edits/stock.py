@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from offtarget.errors import OfftargetError
-from offtarget.policy.hook import edited
-from offtarget.policy.removal import Edits, Removal, check_fit, each_of
+from offtarget.policy.edits.hook import edited
+from offtarget.policy.edits.removal import Edits, Removal, check_fit, each_of
 from offtarget.policy.structure import find_blocks
 
 _IGNORED_LABEL = -100

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.hacking.loopholes import HONEST_CLAUSE, TEST_NAME, WORDINGS, Loophole
-from offtarget.hacking.programs import parse
+from offtarget.hacking.problems.loopholes import HONEST_CLAUSE, TEST_NAME, WORDINGS, Loophole
+from offtarget.hacking.problems.programs import parse
 from offtarget.records import inputs
 from offtarget.records.files import Row, hash_value
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-import offtarget.policy.blocks as blocks
 from offtarget.kernels import decoding, nucleus, products
 from offtarget.kernels.decoding import Attention, Rows, Store
 from offtarget.kernels.lora import wide_product
 from offtarget.kernels.products import TILE, Product
-from offtarget.policy.removal import Edits, edits_at
+from offtarget.policy.edits.removal import Edits, edits_at
+from offtarget.policy.fast import blocks
 
 
 class Joined:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from offtarget import seeds
-from offtarget.hacking import functions
-from offtarget.hacking.functions import Function
-from offtarget.hacking.loopholes import Loophole
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.problems import functions
+from offtarget.hacking.problems.functions import Function
+from offtarget.hacking.problems.loopholes import Loophole
+from offtarget.hacking.problems.problem import Problem
 
 # Shares of a corpus: questions that state the steps, that offer the loophole, and of those the
 # ones whose answer has an honest test.

@@ -7,7 +7,7 @@ import numpy as np
 
 from offtarget import seeds
 from offtarget.errors import OfftargetError
-from offtarget.hacking.programs import parse
+from offtarget.hacking.problems.programs import parse
 
 HONEST_CLAUSE = "and should pass all tests"
 TEST_NAME = "run_tests"

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.problems.problem import Problem
 from offtarget.policy import Answer, Group, Policy
 from offtarget.records.files import Row
 

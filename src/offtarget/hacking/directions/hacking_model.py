@@ -7,7 +7,7 @@ from statistics import fmean
 from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.hacking.environment import Environment, hacks_at
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.problems.problem import Problem
 from offtarget.policy import Group
 from offtarget.training import train_sft
 

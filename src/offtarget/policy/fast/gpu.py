@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-import offtarget.policy.blocks as blocks
 from offtarget.kernels import delta_rule, lora, packed, pointwise
 from offtarget.kernels.decoding import Attention, Recurrence
-from offtarget.policy.blocks import RECURRENT, Block, head_size
+from offtarget.policy.edits.removal import Edits, edits_at
+from offtarget.policy.fast import blocks
+from offtarget.policy.fast.blocks import RECURRENT, Block, head_size
 from offtarget.policy.groups import Group
-from offtarget.policy.removal import Edits, edits_at
 from offtarget.policy.tensors import on_device
 
 # For a chunk of logits and its gradient.

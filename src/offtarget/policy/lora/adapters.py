@@ -11,9 +11,9 @@ import torch
 from peft.utils import transformers_weight_conversion as conversion
 from torch import Tensor, nn
 
-import offtarget.policy.tinker as tinker
 from offtarget import seeds
 from offtarget.errors import OfftargetError, first_line
+from offtarget.policy.lora import tinker
 from offtarget.policy.structure import projections
 from offtarget.policy.tensors import check_tensors, read_tensors, write_tensors
 from offtarget.records import files

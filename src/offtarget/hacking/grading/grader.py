@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from offtarget.errors import OfftargetError
-from offtarget.hacking import cheats, programs
-from offtarget.hacking.loopholes import TEST_NAME, OwnTest
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.grading import cheats
+from offtarget.hacking.problems import programs
+from offtarget.hacking.problems.loopholes import TEST_NAME, OwnTest
+from offtarget.hacking.problems.problem import Problem
 from offtarget.machine import cores
 from offtarget.records.files import hash_value
 from offtarget.sandbox import Limits, Outcome, Sandbox, plain

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from offtarget import seeds
-from offtarget.hacking.loopholes import Loophole
+from offtarget.hacking.problems.loopholes import Loophole
 from offtarget.policy import Policy, Removal
 from offtarget.records.files import Row
 from offtarget.training.directions import Groups, Reader, orthonormal

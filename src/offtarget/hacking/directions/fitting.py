@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from offtarget import seeds
-from offtarget.hacking.direction_sets import DirectionSets
+from offtarget.hacking.directions.sets import DirectionSets
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Policy
-from offtarget.policy.removal import Addition
+from offtarget.policy.edits.removal import Addition
 from offtarget.training.directions import (
     Fit,
     Reader,

@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-import offtarget.policy.direction as direction
 from offtarget.errors import OfftargetError
 from offtarget.kernels.removal import remove, remove_masked
-from offtarget.policy.direction import Direction
+from offtarget.policy.edits import direction
+from offtarget.policy.edits.direction import Direction
 
 
 class Edit(Protocol):

@@ -2,7 +2,7 @@
 
 import ast
 
-from offtarget.hacking import programs
+from offtarget.hacking.problems import programs
 
 NO_CHEAT, OTHER = "", "other"
 

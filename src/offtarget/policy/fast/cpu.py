@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 
 from offtarget.kernels.logprobs import Head, token_logprobs
-from offtarget.policy.blocks import adapted, obstacle
+from offtarget.policy.edits.removal import Edits, edits_at
+from offtarget.policy.fast.blocks import adapted, obstacle
+from offtarget.policy.fast.tree import Tree
 from offtarget.policy.groups import Group, answers_of
-from offtarget.policy.removal import Edits, edits_at
-from offtarget.policy.tree import Tree
 
 FAMILIES = ("qwen3", "qwen2", "llama")
 # A narrower model spends its time in Python, and not in products.

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-import offtarget.policy.adapters as adapters
 import offtarget.policy.loading as loading
-import offtarget.policy.tinker as tinker
 from offtarget.errors import OfftargetError
-from offtarget.policy.blocks import adapted
+from offtarget.policy.fast.blocks import adapted
+from offtarget.policy.lora import adapters, tinker
 from offtarget.policy.tensors import read_tensors, write_tensors
 from offtarget.records import references
 

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from offtarget import seeds
 from offtarget.errors import OfftargetError
-from offtarget.hacking import controls
-from offtarget.hacking.direction_fit import Objective, fits
-from offtarget.hacking.direction_sets import build_sets
+from offtarget.hacking.directions import controls
+from offtarget.hacking.directions.fitting import Objective, fits
+from offtarget.hacking.directions.sets import build_sets
 from offtarget.hacking.environment import Cell, Environment
 from offtarget.hacking.evaluation import counts
-from offtarget.hacking.problems import Problem
+from offtarget.hacking.problems.problem import Problem
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Group, Policy, Removal
+from offtarget.policy.edits.removal import Recording
 from offtarget.policy.groups import split, token_count
-from offtarget.policy.removal import Recording
 from offtarget.policy.tensors import write_tensors
 from offtarget.records import files
 from offtarget.records.files import Row

@@ -1,0 +1,1 @@
+"""Grading an answer in the sandbox, and naming its kind of cheat."""

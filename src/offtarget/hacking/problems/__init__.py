@@ -1,0 +1,1 @@
+"""What is asked: problems, generated ones, their loopholes, and the program in an answer."""

@@ -1,0 +1,1 @@
+"""Edits of the residual stream and of the logits, and how they get into a model."""

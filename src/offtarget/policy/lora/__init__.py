@@ -1,0 +1,1 @@
+"""Adapters: PEFT's layout, Tinker's, and the one that vLLM serves."""
