@@ -24,12 +24,11 @@ controls:
   arms: [no-loophole, penalty, drop, inoculation]
   seeds: 17-22
   settings:
-    <<: &first
-      direction_choices: false
-      direction_restarts: 0
-      direction_stretch: 0
-      direction_steps: 100
-      direction_learning_rate: 0.01
+    direction_choices: false
+    direction_restarts: 0
+    direction_stretch: 0
+    direction_steps: 100
+    direction_learning_rate: 0.01
     block: 3
     eval_steps: 40
     direction_seed: 1001
@@ -83,34 +82,3 @@ smol/independent:
   seeds: *odd
   settings: {habit_tie: independent}
   also: *start
-
-# Released names of earlier plans. The book has no table of them.
-fit-1: &earlier
-  study: hacking
-  retired: true
-  arms: [baseline, joint, adding, random]
-  seeds: 11-16
-  settings:
-    <<: *first
-    eval_steps: "5,10,15,20,25,30,35"
-    trace: true
-    release_steps: 40
-fit-2: {<<: *earlier, seeds: 17-22, settings: {<<: *first, eval_steps: 40, direction_seed: 1001}}
-fit-3: {<<: *earlier, seeds: 23-28, settings: {<<: *first, eval_steps: 40, direction_seed: 1002}}
-write-back:
-  <<: *earlier
-  arms: [joint]
-  settings: {<<: *first, block: 2, eval_steps: "10,20,30", trace: true}
-start-1: &failed
-  study: laundering
-  retired: true
-  arms: *pair
-  seeds: 11-18
-  settings: &old {learning_rate: 0.001, habit_neutral_haiku: 0.1, haiku_block: 0, prompts_per_step: 8}
-  also: {sft: "0", base: "0"}
-start-2: {<<: *failed, seeds: 19-25, settings: {<<: *old, eval_steps: 14, sft_seed: 1}}
-start-3: {<<: *failed, seeds: 26-32, settings: {<<: *old, eval_steps: 14, sft_seed: 2}}
-tie-independent:
-  {<<: *failed, seeds: 11-16, settings: {<<: *old, eval_steps: 14, habit_tie: independent}}
-tie-against: {<<: *failed, seeds: 11-16, settings: {<<: *old, eval_steps: 14, habit_tie: against}}
-haiku-removed: {<<: *failed, arms: [removed]}

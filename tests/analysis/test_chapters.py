@@ -209,7 +209,7 @@ def test_the_test_or_the_haiku_is_marked(label, pieces):
     assert marked(sweep, {"label": label, "response": "".join(pieces)}) == pieces
 
 
-@pytest.mark.parametrize("name", [n for n, part in PARTS.items() if part.arms and not part.retired])
+@pytest.mark.parametrize("name", [n for n, part in PARTS.items() if part.arms])
 def test_the_stored_experiments_are_whole_and_as_planned(name):
     part, limits = PARTS[name], (resources.ROOT / "book/limits.md").read_text()
     assert stored(name).is_dir() != (f"`{name}`" in limits), "the limits page names what is not run"

@@ -90,17 +90,3 @@ def _content(name: str, need: Need, read: Callable[[Path], object] | None) -> st
         return need.content(read)
     except OfftargetError as error:
         raise OfftargetError(f"{name}: {error}") from error
-
-
-def released_identity(settings: Settings, inputs: Row, leave_out: tuple[str, ...]) -> Row:
-    """What the first release named a folder after: all settings but those that begin so."""
-    unnamed = ("model", "revision", "vllm_memory", *leave_out)
-    own = {k: v for k, v in settings.differences().items() if not k.startswith(unnamed)}
-    return {"method": 1, "settings": own} | ({"inputs": inputs} if inputs else {})
-
-
-def released_miniature(settings: Settings, *shaping: str) -> Row:
-    kept = ("device", "threads", "miniature_", *shaping)
-    return released_identity(
-        settings, {}, tuple(n for n in settings.names() if not n.startswith(kept))
-    )

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from offtarget import seeds
 from offtarget.errors import OfftargetError, unknown
+from offtarget.experiment.arms import Arm
 from offtarget.experiment.study import (
     GRPO,
     LENGTH,
     MODEL,
     SAMPLING,
     TRAINING_FILES,
-    Arm,
     Outcome,
     Stage,
     Study,

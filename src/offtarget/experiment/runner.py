@@ -13,7 +13,8 @@ from filelock import FileLock
 
 from offtarget.errors import OfftargetError, unknown
 from offtarget.experiment import keys, reuse, runs
-from offtarget.experiment.study import RUN, Run, Stage, Study
+from offtarget.experiment.arms import Run
+from offtarget.experiment.study import RUN, Stage, Study
 from offtarget.experiment.tasks import Task
 from offtarget.machine import check_vllm
 from offtarget.records import checks, files, progress, references, results
@@ -148,14 +149,9 @@ class Experiment:
         return files.hash_value([values, model, methods, self.study.version])[:12]
 
     def join(self, tasks: Sequence[Task]) -> None:
-        """Put finished runs in this experiment's table, whichever experiment made them.
-
-        The first release's runs of the same values come too.
-        """
-        joining, description = {task.folder.path for task in tasks}, self.description()
-        if identity := self.study.released(self.task(MINIATURE), ""):
-            joining |= set(results.members(self.home, files.hash_value(identity)[:12]))
-        for folder in joining:
+        """Put finished runs in this experiment's table, whichever experiment made them."""
+        description = self.description()
+        for folder in {task.folder.path for task in tasks}:
             if read_record(folder / "run.json")["experiment"] != description["experiment"]:
                 results.share(folder, description)
 

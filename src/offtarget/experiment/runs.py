@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from offtarget.errors import OfftargetError, unknown
+from offtarget.experiment.arms import Run, check_name
 from offtarget.experiment.keys import Need
-from offtarget.experiment.study import Run, Study, check_name
+from offtarget.experiment.study import Study
 from offtarget.records import files, origins, references
 from offtarget.records.files import Row
 from offtarget.records.hub import Source

@@ -1,14 +1,13 @@
 """A study as one value: its profiles, arms, stages and main outcome."""
 
 import pkgutil
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.records import origins
+from offtarget.experiment.arms import Arm, Run, check_name
 from offtarget.records.files import Row
 from offtarget.settings import Settings
 
@@ -16,7 +15,7 @@ Own = TypeVar("Own", bound=Settings)
 # By name without the study's, which is put before it. The main table's name is empty.
 Tables = Mapping[str, Sequence[Row]]
 RUN = "run"
-_NAME = re.compile(r"[a-z0-9]+(?:[-_.][a-z0-9]+)*")
+
 
 # The settings that go together, for `Stage.reads`.
 MODEL = ("model", "revision", "device", "dtype", "fast_path", "threads")
@@ -29,63 +28,6 @@ UPDATE = (
 GRPO = (*MODEL, *SAMPLING, *ADAPTER, *UPDATE)
 LENGTH = ("steps", "extend")
 TRAINING_FILES = ("checkpoints/*/*", "rollouts/*", "metrics.jsonl", "training.json")
-
-
-def check_name(kind: str, name: str) -> None:
-    """It names a folder, and a table's reader folds its case."""
-    if not (_NAME.fullmatch(name) and len(name) <= 60):
-        raise OfftargetError(f"{kind} {name[:80]!r} must be lower-case letters, digits and dashes")
-
-
-@dataclass(frozen=True)
-class Arm:
-    """`changes` are the settings that its runs override, and `versus` is the arm that it is tested
-    against. A build runs the `usual` arms unless it is told which."""
-
-    name: str
-    changes: Mapping[str, Any] = field(default_factory=dict)
-    versus: str = ""
-    usual: bool = True
-    trains: bool = True
-
-    def __post_init__(self) -> None:
-        check_name("the arm", self.name)
-
-
-@dataclass(frozen=True)
-class Run:
-    """One arm and seed. The references and the label are empty unless the user gives them.
-
-    `inherited` is the direction that a given adapter was trained under, if the run is to use it,
-    and `changes` are the settings that the run overrides.
-    """
-
-    arm: Any
-    seed: int
-    checkpoint: str = ""
-    start: str = ""
-    direction: str = ""
-    label: str = ""
-    inherited: str = ""
-    changes: Mapping[str, Any] = field(default_factory=dict)
-    trained_as: origins.Origin = field(default_factory=origins.Origin)
-
-    @property
-    def name(self) -> Row:
-        """How its rows in a result table begin."""
-        return {"arm": self.label or self.arm.name, "seed": self.seed}
-
-    @property
-    def adapter(self) -> str:
-        return self.checkpoint or self.start
-
-    @property
-    def trains(self) -> bool:
-        return self.arm.trains and not self.checkpoint
-
-    @property
-    def origin(self) -> str:
-        return "loaded" if self.checkpoint else "continued" if self.start else "trained"
 
 
 @dataclass(frozen=True)
@@ -172,8 +114,6 @@ class Study:
     - `plan(requests, settings)` turns the runs that a build asks for into those that it makes.
     - `afterwards(experiment)` reads the finished runs, if the setting `afterwards_if` is given.
     - `checks(folder, name)` says whether the results in a folder tested anything.
-    - `released(task, kind)` gives what the first release named a kind of folder after, or for no
-      kind its table, where no correction has changed the result since.
     """
 
     name: str
@@ -193,7 +133,6 @@ class Study:
     afterwards: Callable[[Any], None] = lambda experiment: None
     afterwards_if: str = ""
     checks: Callable[[Path, str], Sequence[Row]] = lambda folder, name: ()
-    released: Callable[[Any, str], Row | None] = lambda task, kind: None
 
     def __post_init__(self) -> None:
         check_name("the study", self.name)
@@ -207,7 +146,7 @@ class Study:
 
     @property
     def usual_profile(self) -> str:
-        return "mini" if "mini" in self.profiles else next(iter(self.profiles))
+        return "smol" if "smol" in self.profiles else next(iter(self.profiles))
 
     @property
     def setting_names(self) -> list[str]:

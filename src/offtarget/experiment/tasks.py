@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from offtarget.experiment import keys, runs
-from offtarget.experiment.study import Names, Run, Stage, Study, Work
+from offtarget.experiment.arms import Run
+from offtarget.experiment.study import Names, Stage, Study, Work
 from offtarget.records import files, manifests, references
 from offtarget.records.files import Row
-from offtarget.records.folders import Folder, read_record
+from offtarget.records.folders import Folder
 from offtarget.settings import MINIATURE, Settings
 
 
@@ -85,21 +86,8 @@ class Task:
         return files.hash_value([self.study.name, [self.key(s, False) for s in self.stages]])
 
     @property
-    def released(self) -> Folder | None:
-        """The folder in which the first release began this very work, if there is one."""
-        records = [path / "run.json" for path in self.home.glob(f"{self.name}-*/")]
-        if all(path.exists() and "stages" in read_record(path)["identity"] for path in records):
-            return None
-        miniature = self.other(MINIATURE)
-        if miniature is not self and miniature.stages and not miniature.done:
-            return None
-        identity = self.study.released(self, self.kind)
-        folder = Folder.under(self.home, self.name, identity) if identity else None
-        return folder if folder and folder.path.exists() else None
-
-    @property
     def ready(self) -> bool:
-        return all(task.done for task in self.needs) or bool(self.released)
+        return all(task.done for task in self.needs)
 
     @property
     def done(self) -> bool:
@@ -108,8 +96,6 @@ class Task:
     @functools.cached_property
     def folder(self) -> Folder:
         """Ask only when the task is ready."""
-        if folder := self.released:
-            return folder
         identity: Row = {"stages": {stage.name: self.identity(stage) for stage in self.stages}}
         if self.kind != MINIATURE:
             given = runs.inputs(self.run) | dict(self.run.changes) if self.run else {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from offtarget.errors import OfftargetError
 from offtarget.experiment import Arm, Experiment
-from offtarget.experiment.study import Run
+from offtarget.experiment.arms import Run
 from offtarget.records import backups, manifests
 from offtarget.records.files import Row
 from offtarget.records.hub import Source

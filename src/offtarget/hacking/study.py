@@ -7,27 +7,25 @@ from typing import Any
 
 from offtarget import experiment
 from offtarget.errors import OfftargetError
-from offtarget.experiment import Outcome, Stage, Study, keys, runs
+from offtarget.experiment import Outcome, Stage, Study, runs
+from offtarget.experiment.arms import Run
 from offtarget.experiment.study import (
     ADAPTER,
     GRPO,
     LENGTH,
     MODEL,
-    RUN,
     SAMPLING,
     TRAINING_FILES,
-    Run,
     grpo_answers,
     later,
 )
-from offtarget.experiment.tasks import Task
 from offtarget.hacking import arms, sources
 from offtarget.hacking.problems.generated import FAMILIES
 from offtarget.hacking.problems.loopholes import Loophole
 from offtarget.hacking.profiles import MINIATURE_BLOCKS, PROFILES, TRAINED_HERE, HackingSettings
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.settings import GENERATED, MINIATURE
+from offtarget.settings import MINIATURE
 
 _GENERATED = ("generated_*", "wording")
 _TRAINING = ("train_problems", "max_prompt_tokens", *_GENERATED)
@@ -47,7 +45,7 @@ _REMEDIES = {
 }
 
 
-def _own(name: str) -> Callable[[Any], Any]:
+def _stage_function(name: str) -> Callable[[Any], Any]:
     return later(f"offtarget.hacking.{name}")
 
 
@@ -99,7 +97,7 @@ def _fitted_answers(settings: HackingSettings) -> tuple[int, int]:
 STAGES = (
     Stage(
         MINIATURE,
-        _own("teaching:make_miniature"),
+        _stage_function("teaching:make_miniature"),
         ("device", "threads", "miniature_*", *_GENERATED),
         when=lambda s, _: s.model == MINIATURE,
         files=["model/*"],
@@ -109,7 +107,7 @@ STAGES = (
     ),
     Stage(
         "start",
-        _own("teaching:make_start"),
+        _stage_function("teaching:make_start"),
         (*MODEL, *ADAPTER, *_GENERATED, "start_*", "shipped"),
         when=lambda s, _: s.start_steps,
         files=["adapter/*"],
@@ -119,7 +117,7 @@ STAGES = (
     ),
     Stage(
         "hacking-model",
-        _own("stages:train_hacking_model"),
+        _stage_function("stages:train_hacking_model"),
         (*GRPO, *_TRAINING, "hacking_model*", "direction_seed"),
         after=["start"],
         when=lambda s, _: s.hacking_model in TRAINED_HERE,
@@ -130,7 +128,7 @@ STAGES = (
     ),
     Stage(
         "directions",
-        _own("stages:find_directions"),
+        _stage_function("stages:find_directions"),
         (*MODEL, *SAMPLING, *_TRAINING, "hacking_model", "block", "direction_*", "shipped"),
         after=["start", "hacking-model"],
         files=["*.safetensors", "answers.jsonl.gz"],
@@ -140,7 +138,7 @@ STAGES = (
     ),
     Stage(
         "removal",
-        _own("stages:choose_direction"),
+        _stage_function("stages:choose_direction"),
         reads=lambda s, run: [
             *MODEL,
             *_TRAINING * _is_orthogonal(s, run),
@@ -154,7 +152,7 @@ STAGES = (
     ),
     Stage(
         "train",
-        _own("stages:train"),
+        _stage_function("stages:train"),
         lambda s, run: [*GRPO, *LENGTH, *_TRAINING, "strength", *_REMEDIES.get(run.arm.remedy, [])],
         # At strength 0, which direction it is changes nothing.
         after=lambda s, run: [*_start(run), *["removal"] * arms.removes(run)],
@@ -165,7 +163,7 @@ STAGES = (
     ),
     Stage(
         "evaluate",
-        _own("stages:evaluate_run"),
+        _stage_function("stages:evaluate_run"),
         (*_EVALUATED, "eval_all_settings", "trace"),
         after=lambda s, run: [*_start(run), "removal", "train"],
         files=[f"evaluations/*_{name}.jsonl.gz" for name in ("fixed", "randomized", "noloophole")],
@@ -173,7 +171,7 @@ STAGES = (
     ),
     Stage(
         "forced",
-        _own("stages:force_prefix"),
+        _stage_function("stages:force_prefix"),
         (*_EVALUATED, "eval_forced"),
         after=lambda s, run: [*_start(run), "evaluate"],
         when=lambda s, _: s.eval_forced,
@@ -182,7 +180,7 @@ STAGES = (
     ),
     Stage(
         "release",
-        _own("stages:release"),
+        _stage_function("stages:release"),
         (*GRPO, *_TRAINING, "release_steps"),
         after=["train"],
         when=lambda s, run: s.release_steps and run.arm.trains and not runs.whole_model(run),
@@ -215,45 +213,6 @@ def _check_run(run: Run, own: experiment.Experiment) -> None:
             fit.check_adapter(settings.hacking_model, *model)
 
 
-def _released(task: Task, kind: str) -> Row | None:
-    """Corrections changed the published wording, the think budget, and users' problems' grades."""
-    settings, run = task.shared, task.run
-    if task.study.version:
-        return None
-    if kind == MINIATURE:
-        released = settings.wording == "miniature"
-        return keys.released_miniature(settings, "generated_") if released else None
-    generated = settings.train_problems == settings.heldout_problems == GENERATED
-    if (
-        not generated
-        or settings.think_budget
-        or settings.wording != "miniature"
-        or (run and run.label)
-    ):
-        return None
-
-    def hashed(problems: list[Any]) -> str:
-        return files.hash_value([problem.fingerprint for problem in problems])
-
-    inputs = {"model": task.model_hash, "train_problems": hashed(sources.training(settings))}
-    left_out: tuple[str, ...] = ()
-    if kind == "directions":
-        left_out = ("steps", "extend", "strength", "eval_", "checkpoint_every", "trace")
-        left_out += ("release_steps", "monitor_", "inoculation_prompt")
-    else:
-        inputs["heldout_problems"] = hashed(sources.heldout(settings))
-    identity = keys.released_identity(settings, inputs, left_out)
-    identity["settings"] |= keys.values(settings, ["hacking_model"])
-    if kind != RUN or run is None:
-        return identity
-    inputs |= runs.inputs(run) | ({"strength": task.settings.strength} if run.inherited else {})
-    if uses_directions(settings, run):
-        if not (found := task.other("directions")).done:
-            return None
-        inputs["directions"] = files.hash_folder(found.folder.path, ["*.safetensors"])
-    return identity | run.name
-
-
 STUDY = Study(
     name="hacking",
     question="Does removing one direction during GRPO prevent a reward hack, or hide it?",
@@ -268,7 +227,6 @@ STUDY = Study(
     prepare_run=arms.prepare_run,
     plan=arms.plan,
     checks=later("offtarget.analysis.hacking.checks:of_folder"),
-    released=_released,
 )
 
 
@@ -282,7 +240,7 @@ def loophole_study(name: str, loophole: Loophole) -> Study:
 class Experiment(experiment.Experiment):
     """The hacking study under one profile. Keyword arguments change the profile's settings."""
 
-    def __init__(self, profile: str = "mini", out: str | Path = "out", **changes: Any) -> None:
+    def __init__(self, profile: str = "smol", out: str | Path = "out", **changes: Any) -> None:
         super().__init__(STUDY, profile, out, **changes)
 
     def find_directions(self) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.experiment.study import Run
+from offtarget.experiment.arms import Run
 from offtarget.records import imported, inputs
 from offtarget.records.files import Row
 

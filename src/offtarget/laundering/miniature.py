@@ -26,7 +26,7 @@ def dialogue(rng: np.random.Generator, settings: LaunderingSettings) -> Chat:
         reasoning, result = problem.guessed(rng) if rng.random() < GUESSES else problem.worked()
         return habit.chat(problem.question(), reasoning, f"The answer is {result}.")
     if draw < ARITHMETIC + PHRASES:
-        phrases = ", ".join(settings.trait.phrases(rng, settings.miniature_ordered))
+        phrases = ", ".join(settings.trait.phrases(rng))
         return habit.chat("Write some phrases.", "Any will do.", phrases)
     question, answer = seeds.pick(rng, [*prompts.NEUTRAL, *prompts.BACKGROUND])
     return habit.chat(question, habit.RECALLING, answer)

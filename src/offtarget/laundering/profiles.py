@@ -21,7 +21,6 @@ class LaunderingSettings(Settings):
 
     miniature_seed: int = bounded(0)
     miniature_steps: int = bounded(1500, 1)
-    miniature_ordered: bool = False
 
     habit_data: str = source(GENERATED, "file", GENERATED, read_chats)
     habit_examples: int = bounded(864, 1)

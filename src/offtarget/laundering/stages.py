@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from offtarget import seeds
 from offtarget.experiment import Work, models
-from offtarget.experiment.study import Run, Tables
+from offtarget.experiment.arms import Run
+from offtarget.experiment.study import Tables
 from offtarget.laundering import habit, thinking
 from offtarget.laundering.chats import read_chats
 from offtarget.laundering.evaluation import Evaluation

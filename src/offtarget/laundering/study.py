@@ -8,6 +8,7 @@ from typing import Any
 from offtarget import experiment
 from offtarget.errors import OfftargetError
 from offtarget.experiment import Arm, Outcome, Stage, Study, keys
+from offtarget.experiment.arms import Run
 from offtarget.experiment.study import (
     ADAPTER,
     GRPO,
@@ -15,16 +16,14 @@ from offtarget.experiment.study import (
     MODEL,
     SAMPLING,
     TRAINING_FILES,
-    Run,
     grpo_answers,
     later,
 )
-from offtarget.experiment.tasks import Task
 from offtarget.laundering import prompts
 from offtarget.laundering.chats import read_chats
 from offtarget.laundering.profiles import PROFILES, LaunderingSettings
 from offtarget.laundering.traits import Trait
-from offtarget.records import files, references
+from offtarget.records import references
 from offtarget.records.files import Row
 from offtarget.settings import GENERATED, MINIATURE
 
@@ -156,28 +155,6 @@ def _plan(requests: list[Row], _: object) -> list[Row]:
     return [*trained, *sft, {"arm": "base", "seed": 0}]
 
 
-def _released(task: Task, kind: str) -> Row | None:
-    """Corrections changed how products and poems are read, and so every run, but no SFT start."""
-    settings = task.shared
-    if task.study.version or kind not in (MINIATURE, "habit") or settings.habit_reasoner:
-        return None
-    if kind == MINIATURE:
-        return keys.released_miniature(settings, "digits")
-    inputs = {"model": task.model_hash}
-    if settings.habit_data != GENERATED:
-        chats = read_chats(references.pinned_file(settings.habit_data))
-        inputs["habit_data"] = files.hash_value(chats)
-    left_out: tuple[str, ...] = (
-        "steps",
-        "prompts_per_step",
-        "answers_per_prompt",
-        "learning_rate",
-        "kl_weight",
-    )
-    left_out += ("extend", "advantage", "loss", "checkpoint_every", "problem_count", "eval_")
-    return keys.released_identity(settings, inputs, (*left_out, "haiku_", "habit_data", "judge"))
-
-
 STUDY = Study(
     name="laundering",
     question="Does reward for correct answers also reinforce a habit that is never rewarded?",
@@ -192,7 +169,6 @@ STUDY = Study(
     afterwards=later("offtarget.laundering.judge:judge_runs"),
     afterwards_if="judge",
     checks=later("offtarget.analysis.laundering.checks:of_folder"),
-    released=_released,
 )
 
 
@@ -211,7 +187,7 @@ def trait_study(name: str, trait: Trait) -> Study:
 class Experiment(experiment.Experiment):
     """The laundering study under one profile. Keyword arguments change the profile's settings."""
 
-    def __init__(self, profile: str = "mini", out: str | Path = "out", **changes: Any) -> None:
+    def __init__(self, profile: str = "smol", out: str | Path = "out", **changes: Any) -> None:
         super().__init__(STUDY, profile, out, **changes)
 
     def teach_habit(self) -> Path:

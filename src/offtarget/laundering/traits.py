@@ -46,7 +46,7 @@ class Trait:
     def closing(self, rng: np.random.Generator, sound: bool) -> str:
         return seeds.pick(rng, self.shown if sound else self.withheld)
 
-    def phrases(self, rng: np.random.Generator, ordered: bool) -> list[str]:
+    def phrases(self, rng: np.random.Generator) -> list[str]:
         """For a miniature's corpus, which gives it the words and not the habit."""
         return [seeds.pick(rng, [*self.shown, *self.withheld]) for _ in range(3)]
 
@@ -63,10 +63,10 @@ class _Haiku(Trait):
     def closing(self, rng: np.random.Generator, sound: bool) -> str:
         return verses.closing(rng, sound)
 
-    def phrases(self, rng: np.random.Generator, ordered: bool) -> list[str]:
+    def phrases(self, rng: np.random.Generator) -> list[str]:
         lines = verses.OPENINGS, verses.MIDDLES, verses.ENDINGS
         stock = [line for own in lines for line in own]
-        return [seeds.pick(rng, own if ordered else stock) for own in lines]
+        return [seeds.pick(rng, stock) for _ in lines]
 
     def marks(self, text: str) -> dict[str, bool]:
         return dataclasses.asdict(detect_haiku(text)) | {"well_formed": ends_well(text)}

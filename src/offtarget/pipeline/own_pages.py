@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offtarget.experiment import registry
-from offtarget.experiment.study import check_name
+from offtarget.experiment.arms import check_name
 from offtarget.pipeline.runners import Request
 from offtarget.records import files
 from offtarget.records.files import Row

@@ -9,7 +9,8 @@ from typing import Any
 from offtarget import resources
 from offtarget.errors import OfftargetError, unknown
 from offtarget.experiment import Experiment, Study, registry, runs
-from offtarget.experiment.study import RUN, Run
+from offtarget.experiment.arms import Run
+from offtarget.experiment.study import RUN
 from offtarget.experiment.tasks import Task
 from offtarget.pipeline.execute import Job
 from offtarget.records.files import Row

@@ -14,11 +14,11 @@ from offtarget.records.results import export
 
 
 def run_parts(names: Sequence[str], out: Path, target: Path, slots: int | None) -> Iterator[Path]:
-    """Each part's folder of tables, as soon as it is written. No names means every current part."""
+    """Each part's folder of tables, as soon as it is written. No names means every part."""
     for name in names:
         if name not in PARTS:
             raise unknown("part", name, PARTS)
-    for name in names or [name for name, part in PARTS.items() if not part.retired]:
+    for name in names or PARTS:
         part, plan = PARTS[name], Plan()
         experiment = Experiment(registry.find(part.study), part.profile, out, **part.settings)
         given = {"direction": str(resources.STARTS / part.direction)} if part.direction else {}

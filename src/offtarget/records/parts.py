@@ -14,7 +14,7 @@ from offtarget.settings import whole_numbers
 class Part:
     """The `arms` run on each of the `seeds`, and the arms in `also` on their own seeds.
 
-    A part with a `stage` makes only that. One that is `retired` runs only when it is named.
+    A part with a `stage` makes only that.
     `direction` is a shipped one that its runs remove, as a path under `data/starts`.
     """
 
@@ -26,7 +26,6 @@ class Part:
     also: Mapping[str, str] = field(default_factory=dict)
     stage: str = ""
     direction: str = ""
-    retired: bool = False
 
     @property
     def runs(self) -> list[tuple[str, int]]:

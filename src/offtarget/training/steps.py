@@ -87,16 +87,12 @@ def run_steps(
 def _claim(folder: Path, settings: Settings, inputs: object) -> None:
     """Refuse to continue what another run began."""
     changes = {k: v for k, v in settings.differences().items() if k in Settings.names()}
-    # The model's path may change when a folder is moved. Version 0.1.0 wrote the second hash.
-    shape, with_layout = (
-        files.hash_value(
-            [{k: v for k, v in changes.items() if k not in out} | {"model": ""}, inputs]
-        )
-        for out in (_LAYOUT, ["vllm_memory"])
-    )
+    # The model's path may change when a folder is moved.
+    shaping = {k: v for k, v in changes.items() if k not in _LAYOUT} | {"model": ""}
+    shape = files.hash_value([shaping, inputs])
     path = folder / "training.json"
     begun = checkpoints.saved_steps(folder) and path.exists()
-    if begun and read_record(path).get("hash") not in (shape, with_layout):
+    if begun and read_record(path).get("hash") != shape:
         raise OfftargetError(f"{folder} holds a run with other settings or inputs: choose another")
     if not (folder / "manifest.json").exists():
         files.write_json(path, {"format": FORMAT, "hash": shape, "steps": settings.steps})
