@@ -17,7 +17,7 @@ Entries = list[str] | None
 
 def build(
     profile: Annotated[
-        str | None, option("smoke, mini (default), smol, small or paper", "P")
+        str | None, option("smol (default), paper, mini, smoke or small", "P")
     ] = None,
     study: Annotated[str | None, option("a name, or your FILE.py (default: ours)", "NAME")] = None,
     arms: Annotated[
@@ -36,6 +36,7 @@ def build(
     tensorboard: Annotated[
         bool, option("also log to OUT/tensorboard", None, "--tensorboard")
     ] = False,
+    no_book: Annotated[bool, option("stop after the tables", None, "--no-book")] = False,
 ) -> None:
     """Train what is missing, evaluate it and render the book."""
     from offtarget.pipeline import build as building
@@ -56,7 +57,8 @@ def build(
         raise OfftargetError("--seeds is empty: give seeds such as 1,2,7-9")
     own_arms = None if arms is None else names(arms) or [""]
     plan = Plan.of(Asked(out, profile, study, own_arms, chosen, changes, places))
-    check_target(out)
+    if not no_book:
+        check_target(out)
     local = building.this_machine(plan, jobs)
     if dry_run:
         print("\n".join(describe(plan, local.slots)))
@@ -67,9 +69,9 @@ def build(
     if scheduler:
         cluster = Cluster(scheduler, jobs or len(plan.jobs))
         with cluster.client:
-            print(building.build(plan, out, cluster, require_checks, tensorboard))
+            print(building.build(plan, out, cluster, require_checks, tensorboard, not no_book))
     else:
-        print(building.build(plan, out, local, require_checks, tensorboard))
+        print(building.build(plan, out, local, require_checks, tensorboard, not no_book))
 
 
 def status(out: Out = OUT, as_json: Json = False) -> None:

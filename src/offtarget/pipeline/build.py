@@ -76,9 +76,17 @@ def _check(plan: Plan) -> None:
 
 
 def build(
-    plan: Plan, out: Path, runner: Runner, require_checks: bool = False, tensorboard: bool = False
+    plan: Plan,
+    out: Path,
+    runner: Runner,
+    require_checks: bool = False,
+    tensorboard: bool = False,
+    book: bool = True,
 ) -> Path:
-    """Returns the book's front page. A failed run is raised last, after the others and the book."""
+    """Returns the book's front page, or without `book` the folder of tables.
+
+    A failed run is raised last, after the others and the book.
+    """
     run_plan(plan, out, runner, require_checks, tensorboard)
     made = [p for p in plan.points if any(j.state in ("done", "reused") for _, j in p.runs)]
     if not made:
@@ -89,7 +97,7 @@ def build(
     collect(out, folders, [point.experiment.id for point in leading])
     grids.write(made, out / "results")
     failed = [name for point in reversed(leading) for name in _report(point, out / "results")]
-    page = render(out / "results", out)
+    page = render(out / "results", out) if book else out / "results"
     raise_for_failures(plan.jobs)
     if require_checks and failed:
         raise OfftargetError(f"the results fail the check “{failed[0]}”: see {page}")
