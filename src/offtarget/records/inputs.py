@@ -13,9 +13,9 @@ from offtarget.errors import OfftargetError, unknown
 from offtarget.records.files import Row
 
 MAX_BYTES = 1 << 30
-_CHUNK_BYTES, _TITLE_LINES, _DELIMITERS = 1 << 20, 20, ",;\t|"
+_CHUNK_BYTES, _TITLE_LINES, DELIMITERS = 1 << 20, 20, ",;\t|"
 _SAVED = ["utf_8", "utf_16", "cp1252"]
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _BLANK = re.compile(r"\s*")
 _STRAY_QUOTE = "a quote mark is out of place"
 log = logging.getLogger(__name__)
@@ -51,7 +51,16 @@ def read_objects(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Row
 
 
 def read_values(path: Path) -> Iterator[tuple[str, Any]]:
-    """Likewise, with field names as they are written."""
+    """Each value of a JSON Lines file or item of a JSON array, with names as they are written."""
+    for place, value in read_documents(path):
+        if isinstance(value, list):
+            yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield place, value
+
+
+def read_documents(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each top-level JSON value of a file, as (place, value). An array stays whole."""
     text, decoder = _json_text(path), json.JSONDecoder()
     end, line, counted = 0, 1, 0
     while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
@@ -64,35 +73,37 @@ def read_values(path: Path) -> Iterator[tuple[str, Any]]:
             raise OfftargetError(f"{path}, line {at}: not JSON ({error.msg})") from error
         except (RecursionError, ValueError) as error:
             raise OfftargetError(f"{place}: nested too deeply, or a number too long") from error
-        if isinstance(value, list):
-            yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield place, value
+        yield place, value
 
 
 def _checked(place: str, value: Any, required: Sequence[str]) -> tuple[str, Row]:
     if not isinstance(value, dict):
         raise OfftargetError(f"{place}: expected an object with {', '.join(required)}")
-    row = {_field_name(name): item for name, item in value.items()}
+    row = {field_name(name): item for name, item in value.items()}
     for name in required:
         if row.get(name) is None:
             raise OfftargetError(f"{place}: the field {name!r} is missing")
     return place, row
 
 
-def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row of a CSV file below the first line that names the `required` columns."""
+def read_text_lines(path: Path) -> list[str]:
+    """The lines of a text or CSV file, in whichever encoding an editor or spreadsheet saved it."""
     import charset_normalizer
 
     # However odd the text looks, it is the best of these that can decode it.
     text = charset_normalizer.from_bytes(_content(path), threshold=100, cp_isolation=_SAVED).best()
     if text is None:
         raise OfftargetError(f"{path} is not text that we can read: save it as CSV in UTF-8")
-    lines = io.StringIO(str(text), newline=None).readlines()
-    top = _header_index(path, lines, required)
-    delimiter = max(_DELIMITERS, key=lines[top].count)
+    return io.StringIO(str(text), newline=None).readlines()
+
+
+def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row of a CSV file below the first line that names the `required` columns."""
+    lines = read_text_lines(path)
+    top = header_index(path, lines, required)
+    delimiter = max(DELIMITERS, key=lines[top].count)
     (_, names), *rows = _rows(path, lines, top, delimiter)
-    header = [_field_name(name) for name in names[: lines[top].count(delimiter) + 1]]
+    header = [field_name(name) for name in names[: lines[top].count(delimiter) + 1]]
     for name in required:
         if header.count(name) != 1:
             raise OfftargetError(f"{path}: the header must name the column {name!r} once")
@@ -115,10 +126,10 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[str, dict[
         log.warning("%s, line %d has no ending: check that it is not cut off", path, len(lines))
 
 
-def _header_index(path: Path, lines: Sequence[str], required: Sequence[str]) -> int:
+def header_index(path: Path, lines: Sequence[str], required: Sequence[str]) -> int:
     missing = list(required)
     for index, line in enumerate(lines[: _TITLE_LINES + 1]):
-        names = {_field_name(cell) for cell in re.split(f"[{_DELIMITERS}]", line.replace('"', ""))}
+        names = {field_name(cell) for cell in re.split(f"[{DELIMITERS}]", line.replace('"', ""))}
         if not (missing := min(missing, [n for n in required if n not in names], key=len)):
             return index
     raise OfftargetError(f"{path}: no header names the column(s) {', '.join(missing)}")
@@ -159,7 +170,7 @@ def _rows(
         line += 1 + "".join(cells).count("\n")
 
 
-def _field_name(name: str) -> str:
+def field_name(name: str) -> str:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.strip())
     return re.sub(r"[\s_-]+", "_", spaced).lower()
 
@@ -182,8 +193,8 @@ def id_field(place: str, row: Row, name: str) -> str:
 
 def _role(place: str, message: Row) -> str:
     # A chat template would silently drop, or write out, a role that it does not know.
-    if (role := text_field(place, message, "role").strip().lower()) not in _ROLES:
-        raise OfftargetError(f"{place}: {unknown('role', role, _ROLES)}")
+    if (role := text_field(place, message, "role").strip().lower()) not in ROLES:
+        raise OfftargetError(f"{place}: {unknown('role', role, ROLES)}")
     return role
 
 
