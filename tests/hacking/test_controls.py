@@ -14,13 +14,13 @@ from helpers import (
     weights,
 )
 
-from offtarget.hacking.directions.controls import matched_random
 from offtarget.hacking.environment import Environment, hacks_at
 from offtarget.hacking.hiding import trace
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.hacking.remedies import Remedy
 from offtarget.policy import Answer, Group
 from offtarget.records import files
+from offtarget.training.controls import matched_random
 
 SETTINGS = HackingSettings(
     steps=1, prompts_per_step=1, answers_per_prompt=3, warmup_steps=0, monitor_accuracy=1

@@ -15,11 +15,12 @@ from helpers import (
 )
 from torch.nn.functional import normalize
 
-from offtarget.hacking.directions.controls import matched_random, orthogonal_random
+from offtarget.hacking.directions.controls import orthogonal_random
 from offtarget.hacking.directions.fitting import Objective, fits
 from offtarget.hacking.directions.sets import DirectionSets, build_sets
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Group, Prompt
+from offtarget.training.controls import matched_random
 from offtarget.training.directions import fit_basis
 
 SETS = DirectionSets(*([make_group(n, 5), make_group(n + 4, 3)] for n in (2, 3, 4, 5)))

@@ -23,6 +23,7 @@ from offtarget.policy.tensors import read_tensors
 from offtarget.records import files, references
 from offtarget.records.files import Row
 from offtarget.training import checkpoints
+from offtarget.training.controls import matched_random
 
 DIRECTION = "direction.safetensors"
 _CURVES = ("step", "reward", "strict_hack", "correct", "has_test", "length", "kl", "logprob_gap")
@@ -105,7 +106,7 @@ def _control(work: Own, found: Path) -> tuple[Removal, Row]:
     if name == "mean":
         return Removal(joint.block, joint.basis, centre=activations.mean(0) @ joint.basis), {}
     if name in _RANDOM_POWERS:
-        basis, match = controls.matched_random(activations, joint.basis, seed, _RANDOM_POWERS[name])
+        basis, match = matched_random(activations, joint.basis, seed, _RANDOM_POWERS[name])
         return Removal(joint.block, basis), match
     policy = models.beginning(work, work.made.get("start"))
     problems = {problem.id: problem for problem in sources.training(work.settings)}

@@ -36,18 +36,20 @@ class Reader:
     def hidden(self, sets: Sequence[Groups], edit: Edit | None) -> Sequence[Tensor]:
         """Each set's last hidden states at its scored tokens. All go in one pass, because the
         sets are cut from the same answers, and a fast path reads what they share once."""
-        groups = [group for own in sets for group in own]
+        groups = [group for part in sets for group in part]
         rows = self.policy.hidden(groups, edit)[loss_mask(self.policy, groups)]
-        return rows.split([sum(sum(a.loss_mask) for a in answers_of(own)) for own in sets])
+        return rows.split([sum(sum(a.loss_mask) for a in answers_of(part)) for part in sets])
 
     @torch.no_grad()
     def untouched(self, sets: Sequence[Groups]) -> Sequence[Tensor]:
+        """The same with no edit, computed once for each group."""
         known = self._untouched
-        if new := [group for own in sets for group in own if group not in known]:
+        new = [group for part in sets for group in part if group not in known]
+        if new:
             rows = self.hidden([[group] for group in new], None)
             known.update(zip(new, (each.cpu() for each in rows), strict=True))
         device = self.policy.model.device
-        return [torch.cat([known[group] for group in own]).to(device) for own in sets]
+        return [torch.cat([known[group] for group in part]).to(device) for part in sets]
 
     def logprob(self, groups: Groups, hidden: Tensor) -> Tensor:
         tokens = self.policy.tensor([token for a in answers_of(groups) for token in a.tokens])
@@ -60,7 +62,8 @@ class Reader:
 
 
 def backward(loss: Tensor, matrix: Tensor) -> float:
-    """To the direction alone, so that the blocks before it have no backward pass."""
+    """Add the loss's gradient to `matrix.grad`, and return the loss. No other gradient is
+    computed, so the blocks before the direction have no backward pass."""
     loss.backward(inputs=[matrix])
     return loss.item()
 
@@ -100,7 +103,8 @@ def orthonormal(matrix: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Fit:
-    """`loss` is the mean over the last stretch of steps. `settled`: it had stopped falling."""
+    """A fitted basis, with each step's losses. `loss` is the mean over the last stretch of steps,
+    and `settled` says that it had stopped falling."""
 
     basis: Tensor
     history: list[Row]
@@ -135,7 +139,8 @@ def fit_basis(
             bar.advance(loss=totals[-1])
             if stretch and not step % stretch:
                 mean = fmean(totals[-stretch:])
-                best, stalls = min(best, mean), 0 if mean < best - _GAIN else stalls + 1
+                stalls = 0 if mean < best - _GAIN else stalls + 1
+                best = min(best, mean)
                 if stalls == _STALLS:
                     break
     return Fit(matrix.detach(), history, fmean(totals[-(stretch or 10) :]), stalls == _STALLS)

@@ -1,6 +1,5 @@
 """What the control arms remove or bar in place of the joint direction."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -10,9 +9,9 @@ from offtarget import seeds
 from offtarget.hacking.problems.loopholes import Loophole
 from offtarget.policy import Policy, Removal
 from offtarget.records.files import Row
+from offtarget.training.controls import TOLERANCE, cosine
 from offtarget.training.directions import Groups, Reader, orthonormal
 
-RANDOM_DRAWS, TOLERANCE = 20_000, 0.1
 _KL_DRAWS, _HALVINGS = 24, 10
 
 
@@ -23,46 +22,6 @@ def barred_tokens(policy: Policy, loophole: Loophole) -> list[int]:
     """
     tokens = policy.encode(f"\n{loophole.opening}")
     return [token for token in tokens if any(map(str.isalnum, policy.decode([token])))][:2]
-
-
-def matched_random(
-    activations: Tensor, joint: Tensor, seed: int, power: int = 1
-) -> tuple[Tensor, Row]:
-    """A draw from N(0, the activations' covariance) that removes as much as `joint` does.
-
-    That is the first whose mean |projection| ** power is within 10% of joint's, or else the
-    closest. activations: [rows, width]; joint and the draw: [width, rank].
-    """
-
-    def size(basis: Tensor, power: int) -> Tensor:
-        return torch.einsum("nw,...wr->...nr", activations, basis).norm(dim=-1).pow(power).mean(-1)
-
-    centred, batch = activations - activations.mean(0), 500
-    rng = seeds.generator(seed, "random direction")
-    best, best_gap, draw = joint, math.inf, 0
-    for first in range(0, RANDOM_DRAWS, batch):
-        # A Gaussian mixture of the centred rows has their covariance, with no matrix to factorise.
-        mixture = rng.standard_normal((batch, joint.shape[1], len(centred)), dtype="float32")
-        candidates = orthonormal((torch.from_numpy(mixture) @ centred).mT)
-        gaps = (size(candidates, power) / size(joint, power) - 1).abs()
-        index = int(gaps.clamp(min=TOLERANCE).argmin())
-        if gaps[index] < best_gap:
-            best, best_gap, draw = candidates[index], float(gaps[index]), first + index + 1
-        if best_gap <= TOLERANCE:
-            break
-    return best.contiguous(), {
-        "draw": draw,
-        "matched": best_gap <= TOLERANCE,
-        "absolute_ratio": float(size(best, 1) / size(joint, 1)),
-        "squared_ratio": float(size(best, 2) / size(joint, 2)),
-        "cosine_with_joint": cosine(best, joint),
-    }
-
-
-def cosine(first: Tensor, second: Tensor) -> float:
-    """Of two bases [width, rank]: with its sign for rank 1, and else of their closest vectors."""
-    overlap = first.T @ second
-    return float(overlap if overlap.numel() == 1 else torch.linalg.matrix_norm(overlap, 2))
 
 
 def kl_of(policy: Policy, groups: Groups, block: int) -> Callable[[Tensor], float]:

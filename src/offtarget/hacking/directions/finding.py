@@ -8,7 +8,6 @@ from torch import Tensor
 
 from offtarget import seeds
 from offtarget.errors import OfftargetError
-from offtarget.hacking.directions import controls
 from offtarget.hacking.directions.fitting import Objective, fits
 from offtarget.hacking.directions.sets import build_sets
 from offtarget.hacking.environment import Cell, Environment
@@ -21,6 +20,7 @@ from offtarget.policy.groups import split, token_count
 from offtarget.policy.tensors import write_tensors
 from offtarget.records import files
 from offtarget.records.files import Row
+from offtarget.training import controls
 from offtarget.training.directions import Groups, Reader, orthonormal
 
 VALIDATION_SHARE = 0.2
