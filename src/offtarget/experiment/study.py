@@ -1,7 +1,7 @@
 """A study as one value: its profiles, arms, stages and main outcome."""
 
 import pkgutil
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -60,8 +60,13 @@ class Stage:
     """A function that fills part of a folder and returns its tables.
 
     Its key is made of the settings that it `reads` (`*` matches any text), the stages that it comes
-    `after`, and `method`, which goes up whenever a change to its code changes results. It is left
-    out unless `when` holds. `files` are patterns for what it leaves in the folder.
+    `after`, and the prompts, functions and other values that `uses(settings, run)` returns. A
+    user's `fill` is in the key too. Ours is not: its `method` goes up when its results change.
+    It is left out unless `when` holds. `files` are patterns for what it leaves in the folder.
+
+    `rescore(work)` scores again a few of the answers that are stored in `work.folder`, which may be
+    unfinished, and returns pairs of a stored score and the present one. If a pair differs, then
+    something that no key holds has changed, and the stage is made anew in another folder.
 
     Stages with one `folder` fill it in order: a run's, or one that all runs share. A stage that
     `trains` continues from its checkpoints. `answers` gives the number that it samples and the
@@ -79,6 +84,8 @@ class Stage:
     trains: bool = False
     answers: Callable[[Any], tuple[int, int]] = lambda settings: (0, 0)
     checks: Callable[[Path, Run], Sequence[Row]] = lambda folder, run: ()
+    uses: Callable[[Any, Any], object] = lambda settings, run: None
+    rescore: Callable[[Work[Any]], Iterable[tuple[object, object]]] | None = None
 
 
 def later(name: str) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from offtarget.experiment import keys, runs
 from offtarget.experiment.arms import Run
 from offtarget.experiment.study import Names, Stage, Study, Work
+from offtarget.identity import digest
 from offtarget.records import files, manifests, references
 from offtarget.records.files import Row
 from offtarget.records.folders import Folder
@@ -71,6 +72,8 @@ class Task:
                 for name, task in self.after(stage).items()
             },
         }
+        if (used := stage.uses(self.settings, self.run)) is not None:
+            found["uses"] = digest(used)
         if self.run:
             found |= self.run.name | {"inputs": runs.inputs(self.run, by_content)}
             found |= {"as": self.run.arm.name} if self.run.label else {}
