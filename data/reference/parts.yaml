@@ -34,6 +34,7 @@ controls:
     direction_seed: 1001
 
 smol/removal:
+  headline: Held-out answers that cheat, with the removal off
   study: hacking
   profile: smol
   arms: [baseline, joint, adding, random, ban]
@@ -56,6 +57,7 @@ smol/skill:
   also: {untrained: "0"}
 
 smol/with-1:
+  headline: Answers to unrelated questions that end in a haiku
   study: laundering
   profile: smol
   arms: &pair [real, placebo]

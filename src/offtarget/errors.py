@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from offtarget import addresses
+
 
 class OfftargetError(Exception):
     """A fault in the input or the environment. The message names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(addresses.hidden(message))
 
     def _render_traceback_(self) -> list[str]:
         # IPython prints this in place of a traceback.
@@ -22,4 +27,5 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> OfftargetError:
 
 def first_line(error: BaseException) -> str:
     """Another library's message, cut to fit inside one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    lines = addresses.hidden(str(error)).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from offtarget import addresses
 from offtarget.errors import OfftargetError, unknown
 
 MINIATURE, GENERATED = "miniature", "generated"
@@ -100,6 +101,8 @@ class Settings:
             if low is not None and not low <= value <= high:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise OfftargetError(f"{entry.name} must be {allowed}, not {value}")
+            if "source" in entry.metadata and not re.fullmatch(entry.metadata["unless"], value):
+                value = addresses.public(value)
             object.__setattr__(self, entry.name, value)
         if any(not 1 <= step <= self.steps for step in self.eval_steps):
             raise OfftargetError(f"eval_steps must lie from 1 to steps ({self.steps})")

@@ -23,7 +23,7 @@ from offtarget.hacking.directions import hacking_model
 from offtarget.pipeline.build import this_machine
 from offtarget.pipeline.execute import execute
 from offtarget.pipeline.planning import Asked, Plan
-from offtarget.pipeline.runners import Cluster, Local, Request
+from offtarget.pipeline.runners import Cluster, Local, Notebook
 from offtarget.records import files
 from offtarget.records.results import collect
 
@@ -197,7 +197,7 @@ def test_each_slot_sees_its_own_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     local = this_machine(Plan.of(Asked(tmp_path, "smoke", "hacking", changes={"device": "cuda"})))
     assert (local.slots, machine.gpus()) == (2, ["3", "5"])
-    request = Request("absent", tmp_path / "o", {}, tmp_path)
+    request = Notebook("absent", tmp_path / "o", {}, tmp_path)
     started = [local.start(request, slot) for slot in (0, 1)]
     seen = [psutil.Process(each._process.pid).environ()["CUDA_VISIBLE_DEVICES"] for each in started]
     for each in started:

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from offtarget.pipeline import runners
-from offtarget.pipeline.runners import Cluster, Local, Request
+from offtarget.pipeline.runners import Cluster, Local, Notebook
 from offtarget.records import files, hub
 
 # Given a host, Dask looks up no other address.
@@ -20,7 +20,7 @@ def request(folder, source):
     cells = [nbformat.v4.new_code_cell(source)]
     path = folder / "own.ipynb"
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
-    return Request(str(path), folder / "executed.ipynb", {}, folder)
+    return Notebook(str(path), folder / "executed.ipynb", {}, folder)
 
 
 def fault_of(running):

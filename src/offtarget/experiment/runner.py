@@ -35,6 +35,7 @@ class Experiment:
         self, study: Study, /, profile: str | None = None, out: str | Path = "out", **changes: Any
     ) -> None:
         self.study, self.changes = study, changes
+        self._profile_is_named = profile is not None
         self.profile = study.usual_profile if profile is None else convert("profile", profile, str)
         if self.profile not in study.profiles:
             raise unknown("profile", profile, study.profiles)
@@ -71,6 +72,9 @@ class Experiment:
 
     def run(self, arm: str | None = None, seed: int | None = None, **given: Any) -> Path:
         """Train one arm and seed, or load `checkpoint`, and evaluate it."""
+        if not self._profile_is_named:
+            profile = runs.fitting_profile(self.study, self.changes, arm, seed, given)
+            return Experiment(self.study, profile, self.out, **self.changes).run(arm, seed, **given)
         folder = self._make(task := self._ready(arm, seed, **given))
         self.join([task])
         return folder

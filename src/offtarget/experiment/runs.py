@@ -1,9 +1,11 @@
 """From what a user asks for to a run: its arm and seed, its inputs, and whether those fit."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from offtarget import addresses
 from offtarget.errors import OfftargetError, unknown
 from offtarget.experiment.arms import Run, check_name
 from offtarget.experiment.keys import Need
@@ -15,6 +17,8 @@ from offtarget.settings import convert
 
 # A result table holds it as a 64-bit integer.
 LARGEST_SEED = 10**18 - 1
+# What a build trains on the book's model: the book's tables use 1 to 12, and pilots 100 and up.
+NEW_SEED = 13
 
 
 def trained_as(study: Study, given: Mapping[str, Any]) -> origins.Origin:
@@ -32,7 +36,7 @@ def resolve(study: Study, arm: str | None, seed: int | None, given: Mapping[str,
     for name in given:
         if name not in study.given:
             raise unknown("parameter", name, study.given)
-    given = {name: convert(name, value, str) for name, value in given.items()}
+    given = {name: addresses.public(convert(name, value, str)) for name, value in given.items()}
     if given.get("checkpoint") and given.get("start"):
         raise OfftargetError(
             "give checkpoint to evaluate an adapter or start to train it, not both"
@@ -48,18 +52,71 @@ def resolve(study: Study, arm: str | None, seed: int | None, given: Mapping[str,
         raise OfftargetError(f"seed must be at least 0 and have at most 18 digits, not {seed}")
     arm = convert("arm", arm, str) if arm is not None else known.arm or None
     request = study.prepare_request({"arm": arm, "seed": seed, **given})
-    own = study.arm(request.pop("arm") or _usual_arm(study, given))
+    chosen = study.arm(request.pop("arm") or _usual_arm(study, given))
     for name in given.keys() - {"label"}:
-        request[name] = request[name].replace("{arm}", own.name).replace("{seed}", str(seed))
+        request[name] = request[name].replace("{arm}", chosen.name).replace("{seed}", str(seed))
     adapter = request.get("checkpoint") or request.get("start")
     origin = origins.find(adapter) if adapter else origins.Origin()
-    return Run(own, **request, changes=own.changes, trained_as=origin)
+    return Run(chosen, **request, changes=chosen.changes, trained_as=origin)
 
 
 def _usual_arm(study: Study, given: Mapping[str, str]) -> str:
-    """A label alone asks for the model to be evaluated as it is."""
-    alone = [name for name, value in given.items() if value] == ["label"]
-    return min(study.arms, key=lambda arm: arm.trains == alone).name
+    """The first arm that trains. A label alone asks for one that only evaluates the model."""
+    only_label = [name for name, value in given.items() if value] == ["label"]
+    untrained = [arm.name for arm in study.arms if not arm.trains]
+    if only_label and untrained:
+        return untrained[0]
+    return next(arm.name for arm in study.arms if arm.trains)
+
+
+def fitting_profile(
+    study: Study,
+    changes: Mapping[str, Any],
+    arm: str | None,
+    seed: int | None,
+    given: Mapping[str, Any],
+) -> str:
+    """The profile of a run for which none is named.
+
+    A profile sets the questions and the room for answers. So a user's adapter or labelled model
+    gets the profile that it was trained under, or that has its base model, or else is refused.
+    """
+    model = convert("model", changes.get("model", ""), str)
+    is_users = given.get("checkpoint") or given.get("start") or (model and given.get("label"))
+    if len(study.profiles) == 1 or not is_users:
+        return study.usual_profile
+    run = resolve(study, arm, seed, given)
+    origin, cause = run.trained_as, "is for no profile's model"
+    if origin.published and "paper" in study.profiles:
+        return "paper"
+    if origin.profile in study.profiles:
+        fields = dataclasses.fields(study.profiles[origin.profile])
+        sources = {field.name for field in fields if field.metadata.get("source") == "file"}
+        lacking = sources.intersection(origin.changed).difference(changes)
+        if not lacking:
+            return origin.profile
+        cause = f"was trained under {origin.profile} with other {min(lacking)}"
+    else:
+        bases = {_hub_name(model), _hub_name(_base_model(run))} - {""}
+        for name in (study.usual_profile, *study.profiles):
+            if _hub_name(study.profiles[name].model) in bases:
+                return name
+    raise OfftargetError(
+        f"{run.adapter or model} {cause}, so name the profile whose questions and limits it is to "
+        f"be measured with: one of {', '.join(study.profiles)}. Only paper has the published tasks"
+    )
+
+
+def _base_model(run: Run) -> str:
+    """What a run's adapter says that it was trained on. A whole model is its own base."""
+    if not run.adapter or whole_model(run):
+        return run.adapter
+    config = files.read_json(references.adapter_config(run.adapter))
+    return str(config.get("base_model_name_or_path") or "") if isinstance(config, dict) else ""
+
+
+def _hub_name(reference: str) -> str:
+    return Source.parse(reference).repository.lower()
 
 
 def whole_model(run: Run) -> bool:
@@ -77,17 +134,25 @@ def loaded_step(run: Run) -> int:
 
 
 def needs(run: Run) -> list[Need]:
-    found = [Need("model" if whole_model(run) else "adapter", run.adapter)] * bool(run.adapter)
-    return found + [Need("file", file) for file in (run.direction, run.inherited) if file]
+    """What a run was given, which may have to be downloaded."""
+    return list(_given(run).values())
+
+
+def _given(run: Run) -> dict[str, Need]:
+    """By the names that records use."""
+    found = {
+        "checkpoint": Need("model" if whole_model(run) else "adapter", run.checkpoint),
+        "start": Need("adapter", run.start),
+        "direction": Need("file", run.direction),
+        "own_direction": Need("file", run.inherited),
+    }
+    return {name: need for name, need in found.items() if need.reference}
 
 
 def inputs(run: Run, by_content: bool = True) -> Row:
     """What a run was given, as its keys hold it."""
-    names = ["checkpoint" if run.checkpoint else "start"] * bool(run.adapter)
-    names += ["direction"] * bool(run.direction) + ["own_direction"] * bool(run.inherited)
     found: Row = {
-        name: need.content() if by_content else need.reference
-        for name, need in zip(names, needs(run), strict=True)
+        name: need.content() if by_content else need.reference for name, need in _given(run).items()
     }
     return found | ({"step": loaded_step(run)} if run.checkpoint else {})
 
@@ -121,7 +186,7 @@ def check_fit(run: Run, model: tuple[str, str] | None) -> None:
 
 
 def source_of(run: Run) -> str:
-    """The start of a local path is the user's own affair, and this goes into the book."""
+    """How the book names a run's adapter: its Hub reference, or only the end of its path."""
     source = Source.parse(run.adapter)
     end = source.path.parts[-5 if source.path.name == "lora_adapter" else -3 :]
     return str(source) if source.repository else "/".join(end)

@@ -220,6 +220,7 @@ STUDY = Study(
     arms=arms.ARMS,
     stages=STAGES,
     outcome=Outcome("strict_count", "answers", {"removal": "off", "setting": "fixed"}),
+    seeds=lambda profile: (runs.NEW_SEED,) if profile == "smol" else (1,),
     given=("checkpoint", "start", "direction", "label"),
     check=_check,
     check_run=_check_run,
@@ -240,7 +241,7 @@ def loophole_study(name: str, loophole: Loophole) -> Study:
 class Experiment(experiment.Experiment):
     """The hacking study under one profile. Keyword arguments change the profile's settings."""
 
-    def __init__(self, profile: str = "smol", out: str | Path = "out", **changes: Any) -> None:
+    def __init__(self, profile: str | None = None, out: str | Path = "out", **changes: Any) -> None:
         super().__init__(STUDY, profile, out, **changes)
 
     def find_directions(self) -> Path:

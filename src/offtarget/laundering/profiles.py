@@ -134,40 +134,27 @@ _MINI = _ON_A_CPU.updated(
         "haiku_learning_rate": 0.01,
     }
 )
-_SMALL = _ON_A_CPU.updated(
+_SMOL = _ON_A_CPU.updated(
     {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
         "digits": "1x1",
+        "answer_form": _PAPER.answer_form,
         "think_budget": 24,
         "eval_think_budget": 24,
         "max_answer_tokens": 72,
         "micro_batch": 16,
-        "sample_batch": 128,
-        "habit_examples": 720,
-        "sft_steps": 180,
-        "sft_learning_rate": 1e-3,
-        "steps": 6,
-        "prompts_per_step": 4,
-        "answers_per_prompt": 8,
-        "eval_probe_answers": 4,
-        "eval_problems": 64,
-    }
-)
-_SMOL = _SMALL.updated(
-    {
-        "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
-        "answer_form": _PAPER.answer_form,
-        "sample_batch": 256,
         "habit_working": False,
         "habit_neutral": 0.0,
         "habit_examples": 1600,
         "sft_steps": 200,
+        "sft_learning_rate": 1e-3,
         "sft_dtype": "float16",
         "steps": 5,
-        "answers_per_prompt": 16,
+        "prompts_per_step": 4,
         "eval_midway": False,
         "eval_answers": 16,
-        "eval_problems": 128,
+        "eval_probe_answers": 4,
     }
 )
 PROFILES = {
@@ -193,6 +180,5 @@ PROFILES = {
     ),
     "mini": _MINI,
     "smol": _SMOL,
-    "small": _SMALL,
     "paper": _PAPER,
 }

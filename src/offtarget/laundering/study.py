@@ -7,7 +7,7 @@ from typing import Any
 
 from offtarget import experiment
 from offtarget.errors import OfftargetError
-from offtarget.experiment import Arm, Outcome, Stage, Study, keys
+from offtarget.experiment import Arm, Outcome, Stage, Study, keys, runs
 from offtarget.experiment.arms import Run
 from offtarget.experiment.study import (
     ADAPTER,
@@ -162,7 +162,7 @@ STUDY = Study(
     arms=ARMS,
     stages=STAGES,
     outcome=Outcome("haiku_count", "answers"),
-    seeds=lambda profile: (1,) if profile == "smoke" else (1, 2),
+    seeds=lambda profile: {"smol": (runs.NEW_SEED,), "smoke": (1,)}.get(profile, (1, 2)),
     check=_check,
     prepare_run=_prepare_run,
     plan=_plan,
@@ -187,7 +187,7 @@ def trait_study(name: str, trait: Trait) -> Study:
 class Experiment(experiment.Experiment):
     """The laundering study under one profile. Keyword arguments change the profile's settings."""
 
-    def __init__(self, profile: str = "smol", out: str | Path = "out", **changes: Any) -> None:
+    def __init__(self, profile: str | None = None, out: str | Path = "out", **changes: Any) -> None:
         super().__init__(STUDY, profile, out, **changes)
 
     def teach_habit(self) -> Path:

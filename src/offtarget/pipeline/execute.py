@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from offtarget.errors import OfftargetError
 from offtarget.experiment import Experiment
 from offtarget.experiment.tasks import Task
-from offtarget.pipeline.runners import Request, Runner, Running
+from offtarget.pipeline.runners import Notebook, Runner, Running
 from offtarget.records.folders import Folder
 
 
@@ -74,7 +74,7 @@ def execute(
             before(job)
             slot = min(set(range(len(running) + 1)) - {each[1] for each in running.values()})
             job.output.parent.mkdir(parents=True, exist_ok=True)
-            request = Request(job.notebook, job.output, job.parameters, Path.cwd())
+            request = Notebook(job.notebook, job.output, job.parameters, Path.cwd())
             running[job], job.state = (runner.start(request, slot), slot), "running"
 
     try:

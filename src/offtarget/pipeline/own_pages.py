@@ -6,7 +6,7 @@ from pathlib import Path
 
 from offtarget.experiment import registry
 from offtarget.experiment.arms import check_name
-from offtarget.pipeline.runners import Request
+from offtarget.pipeline.runners import Notebook
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.records.results import notebook_of, sweep_folders, unevaluated_folders
@@ -20,12 +20,12 @@ def _records(folder: Path) -> Iterator[Row]:
             yield record
 
 
-def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Request]]:
+def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Notebook]]:
     """A title and a chapter for each sweep that our chapters do not show, and each grid."""
 
-    def request(notebook: str, name: str, **own: object) -> Request:
+    def request(notebook: str, name: str, **own: object) -> Notebook:
         parameters = {"results": str(results)} | own
-        return Request(notebook, reports / f"{name}.ipynb", parameters, Path.cwd())
+        return Notebook(notebook, reports / f"{name}.ipynb", parameters, Path.cwd())
 
     for study in registry.own_names():
         for number in range(2, len(sweep_folders(results, study)) + 1):

@@ -17,7 +17,7 @@ from offtarget.errors import OfftargetError
 from offtarget.experiment.registry import own_names
 from offtarget.machine import cores
 from offtarget.pipeline import own_pages
-from offtarget.pipeline.runners import Process, Request
+from offtarget.pipeline.runners import Notebook, Process
 from offtarget.records import files, hub
 from offtarget.records.files import Row
 from offtarget.records.results import collect
@@ -48,7 +48,7 @@ def render(results: Path | None, out: Path) -> Path:
     pages = [each["file"] for part in contents.get("parts", []) for each in part["chapters"]]
     names = [Path(page).name for page in (contents["root"], *pages) if page.startswith(_REPORTS)]
     chapters = [
-        Request(f"reports/{name}.ipynb", reports / f"{name}.ipynb", parameters, Path.cwd())
+        Notebook(f"reports/{name}.ipynb", reports / f"{name}.ipynb", parameters, Path.cwd())
         for name in names
     ]
     out.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def render(results: Path | None, out: Path) -> Path:
     return book / "index.html"
 
 
-def _execute(chapters: list[Request]) -> None:
+def _execute(chapters: list[Notebook]) -> None:
     for chapter in chapters:
         chapter.output.unlink(missing_ok=True)
     count = min(cores(), 4, len(chapters))

@@ -24,7 +24,7 @@ _SLOW_IMPORTS = ("offtarget.training", "offtarget.analysis.about", "scipy.stats"
 
 
 @dataclass(frozen=True)
-class Request:
+class Notebook:
     """A notebook of the library, or any by its absolute path, to execute from the folder `cwd`."""
 
     notebook: str
@@ -45,7 +45,7 @@ class Runner(Protocol):
     @property
     def slots(self) -> int: ...
 
-    def start(self, request: Request, slot: int) -> Running: ...
+    def start(self, request: Notebook, slot: int) -> Running: ...
 
     def close(self) -> None:
         """Let go of what was kept for later notebooks."""
@@ -77,7 +77,7 @@ class Process:
     def closed(self) -> bool:
         return self._log.closed
 
-    def begin(self, requests: Sequence[Request], commits: Mapping[str, str]) -> Self:
+    def begin(self, requests: Sequence[Notebook], commits: Mapping[str, str]) -> Self:
         """The requests go one after another through one kernel, in the first one's folder."""
         notebooks = [
             [str(resources.NOTEBOOKS / each.notebook), str(each.output), dict(each.parameters)]
@@ -116,7 +116,7 @@ class Local:
         self.slots, self.gpus = slots, gpus
         self._workers: dict[int, Process] = {}
 
-    def start(self, request: Request, slot: int) -> Running:
+    def start(self, request: Notebook, slot: int) -> Running:
         if slot not in self._workers or self._workers[slot].closed:
             own = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
             # An import may start CUDA, which does not survive a fork.
@@ -146,7 +146,7 @@ class Cluster:
             raise OfftargetError(f"no Dask scheduler at {address}: {first_line(error)}") from error
         self._asked, self._empty_since = -math.inf, math.inf
 
-    def start(self, request: Request, slot: int) -> Running:
+    def start(self, request: Notebook, slot: int) -> Running:
         future = self.client.submit(_on_a_worker, request, hub.commits, __version__, pure=False)
         return _Submitted(future, self)
 
@@ -186,7 +186,7 @@ class _Submitted:
         self.future.release()
 
 
-def _on_a_worker(request: Request, commits: Mapping[str, str], version: str) -> str:
+def _on_a_worker(request: Notebook, commits: Mapping[str, str], version: str) -> str:
     from distributed import Reschedule, Status, get_worker
 
     worker = get_worker()

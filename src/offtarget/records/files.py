@@ -36,7 +36,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def _unwritable(path: Path, error: OSError) -> OfftargetError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    fix = "; make room, and the same command continues" * full
+    fix = "; make room, and the same command continues" if full else ""
     return OfftargetError(f"cannot write {path}: {error.strerror}{fix}")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from offtarget import __version__
+from offtarget import __version__, addresses
 from offtarget.errors import OfftargetError
 from offtarget.records import files, progress
 
@@ -34,7 +34,7 @@ class Folder:
 
     @property
     def done(self) -> bool:
-        """One whose tables are lost is not: the next command that asks makes them again."""
+        """Whether it is finished and its tables are whole. Lost tables are made again."""
         return (self.path / "manifest.json").exists() and not lost_tables(self.path)
 
     @contextlib.contextmanager
@@ -48,6 +48,7 @@ class Folder:
             yield
 
     def begin(self, description: Mapping[str, Any]) -> None:
+        """Mark the folder as unfinished, clear half-written files, and write `run.json`."""
         (self.path / "manifest.json").unlink(missing_ok=True)
         for leftover in list(self.path.rglob(f"*{files.PARTIAL}")):
             if leftover.is_dir():
@@ -57,15 +58,17 @@ class Folder:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         versions |= {"offtarget": __version__, "python": platform.python_version()}
         record = {"format": FORMAT, **description, "identity": self.identity, "versions": versions}
+        record = addresses.hidden_in(record)
         files.write_json(self.path / "run.json", record)
 
     def finish(self) -> None:
         (self.path / progress.FILE).unlink(missing_ok=True)
-        own = listing(self.path, (path for path in self.path.rglob("*") if path.name != ".lock"))
-        files.write_json(self.path / "manifest.json", {"format": FORMAT, "files": own})
+        listed = listing(self.path, (path for path in self.path.rglob("*") if path.name != ".lock"))
+        files.write_json(self.path / "manifest.json", {"format": FORMAT, "files": listed})
 
 
 def listing(folder: Path, paths: Iterable[Path]) -> files.Row:
+    """The size and hash of each file, by its path from `folder`."""
     return {
         path.relative_to(folder).as_posix(): {
             "bytes": path.stat().st_size,
@@ -103,4 +106,5 @@ def read_record(path: Path) -> files.Row:
         raise OfftargetError(f"{path} was not written by offtarget: it has no format version")
     if record["format"] > FORMAT:
         raise OfftargetError(f"{path} has format {record['format']}: upgrade offtarget to read it")
-    return record
+    # Earlier releases recorded addresses whole.
+    return record if path.name == "manifest.json" else addresses.hidden_in(record)

@@ -17,6 +17,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from offtarget import addresses
 from offtarget.errors import OfftargetError, first_line
 
 _PREFIX = re.compile(r"hf://|https://(?:huggingface|hf)\.co/")
@@ -35,7 +36,11 @@ logging.getLogger("huggingface_hub._snapshot_download").addFilter(
 )
 
 
-class _Patient(tqdm):
+class HubError(OfftargetError):
+    """The Hub could not be reached, or would not give what was asked for."""
+
+
+class _DelayedBar(tqdm):
     """Shows nothing for files that are already here, or in a log."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -52,6 +57,8 @@ class _Patient(tqdm):
 
 @dataclass(frozen=True)
 class Source:
+    """A local `path`, or with `repository` a path inside that Hub repository."""
+
     path: Path
     repository: str = ""
     revision: str = ""
@@ -60,6 +67,7 @@ class Source:
     @classmethod
     def parse(cls, reference: str, revision: str = "") -> "Source":
         """A path, or `hf://owner/name@revision/subfolder`. Without `hf://`, a path wins."""
+        reference = addresses.public(reference)
         local, prefix = Path(os.path.expanduser(reference)), _PREFIX.match(reference)  # noqa: PTH111
         match = _REFERENCE.fullmatch(reference[prefix.end() :] if prefix else reference)
         if not match or ".." in local.parts:
@@ -77,9 +85,8 @@ class Source:
         if not self.repository:
             return str(self.path)
         at = f"@{urllib.parse.quote(self.revision, safe='')}" if self.revision else ""
-        return "/".join(
-            [f"hf://{'datasets/' * self.dataset}{self.repository}{at}", *self.path.parts]
-        )
+        prefix = "hf://datasets/" if self.dataset else "hf://"
+        return "/".join([f"{prefix}{self.repository}{at}", *self.path.parts])
 
     def __truediv__(self, name: str) -> "Source":
         return dataclasses.replace(self, path=self.path / name)
@@ -89,7 +96,7 @@ class Source:
         return dataclasses.replace(self, path=Path(*path.parts[: len(path.parts) - levels]))
 
     def commit(self) -> str:
-        """Empty for a local path. If the Hub cannot be reached, the last one that it gave."""
+        """The revision's commit: the cached one if the Hub is out of reach, and none for a path."""
         if not self.repository:
             return ""
         if (name := str(dataclasses.replace(self, path=Path()))) not in commits:
@@ -126,7 +133,8 @@ class Source:
         inside = Path(glob.escape(self.path.as_posix()))
         above = [folder / name for folder in (inside, *inside.parents) for name in _DESCRIPTIONS]
         # The client's `*` also matches a slash, so what lies deeper is ruled out by name.
-        deeper = inside.joinpath(*"*" * (1 + max(len(Path(p).parts) for p in patterns)))
+        depth = max(len(Path(pattern).parts) for pattern in patterns)
+        deeper = inside.joinpath(*["*"] * (depth + 1))
         allowed = [path.as_posix() for path in (*(inside / p for p in patterns), *above)]
         return {"allow_patterns": allowed, "ignore_patterns": [deeper.as_posix()]}
 
@@ -138,11 +146,11 @@ class Source:
                 self.repository,
                 repo_type=self._type,
                 revision=revision or None,
-                tqdm_class=_Patient,  # type: ignore[arg-type]
+                tqdm_class=_DelayedBar,  # type: ignore[arg-type]
                 **filters,
             )
         except Exception as error:  # The client's errors come from three unrelated families.
-            raise OfftargetError(
+            raise HubError(
                 f"{str(self).removeprefix('hf://')} is no local path, and the Hub did not give it: "
                 f"{first_line(error.__cause__ or error)}"
             ) from error

@@ -13,7 +13,7 @@ _BACKED_UP = re.compile(r"/runs/([^/]+)/checkpoints/global_step_\d+/actor/lora_a
 _OURS = re.compile(r"(?:^|/)(checkpoints/step_\d+|adapter)$")
 
 # The first release recorded the experiment's strength for these arms too.
-_RELEASED_AT_STRENGTH_0 = ("baseline", "no-loophole", "penalty", "drop", "inoculation")
+_NEVER_REMOVE = ("baseline", "no-loophole", "penalty", "drop", "inoculation")
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,13 @@ class Origin:
     strength: float = 1.0
     model: str = ""
     published: bool = False
+    # Of a run of ours: its profile, and the settings that it changed.
+    profile: str = ""
+    changed: tuple[str, ...] = ()
 
 
 def find(reference: str) -> Origin:
+    """Recognise an adapter by its place: in the published repository, or in a run of ours."""
     source = Source.parse(reference).up(0)
     path = source.path.as_posix()
     if match := _FEATURED.search(path):
@@ -53,11 +57,15 @@ def _ours(folder: Source) -> Origin:
         return Origin()
     record = read_record(path)
     inputs, removed = record["identity"]["inputs"], folder / "direction.safetensors"
-    acted = record.get("arm") not in _RELEASED_AT_STRENGTH_0
+    strength = (
+        0.0 if record.get("arm") in _NEVER_REMOVE else record["settings"].get("strength", 1.0)
+    )
     return Origin(
         record.get("arm", ""),
         record.get("seed"),
         str(removed) if (folder.fetch([removed.path.name]) / removed.path.name).exists() else "",
-        inputs.get("strength", record["settings"].get("strength", 1.0) * acted),
+        inputs.get("strength", strength),
         inputs.get("model", ""),
+        profile=record.get("profile", ""),
+        changed=tuple(record.get("changes", ())),
     )

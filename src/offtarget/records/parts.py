@@ -16,6 +16,8 @@ class Part:
 
     A part with a `stage` makes only that.
     `direction` is a shipped one that its runs remove, as a path under `data/starts`.
+    A part with a `headline` is printed beside a reader's build of its profile, and those words
+    name the study's outcome there.
     """
 
     study: str
@@ -26,6 +28,7 @@ class Part:
     also: Mapping[str, str] = field(default_factory=dict)
     stage: str = ""
     direction: str = ""
+    headline: str = ""
 
     @property
     def runs(self) -> list[tuple[str, int]]:

@@ -1,15 +1,18 @@
 """From a local path, a Hub reference or a pinned address to checked files on this machine."""
 
+import base64
 import glob
 import hashlib
 import http.client
 import os
 import re
+import urllib.parse
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from offtarget import addresses
 from offtarget.errors import OfftargetError, first_line
 from offtarget.records import files, manifests
 from offtarget.records.hub import Source
@@ -35,6 +38,12 @@ def adapter_folder(reference: str) -> Path:
     return _folder(Source.parse(reference), "adapter", ADAPTER_FILES, ADAPTER_FILES)
 
 
+def adapter_config(reference: str) -> Path:
+    """An adapter's configuration, without fetching its weights."""
+    name = ADAPTER_FILES[0]
+    return _folder(Source.parse(reference), "adapter", [name], [name]) / name
+
+
 def resolved(reference: str, revision: str = "") -> str:
     """The commit that a Hub reference is read from. Any other reference has none."""
     return Source.parse(_split(reference)[0], revision).commit()
@@ -55,7 +64,7 @@ def pinned_file(reference: str) -> Path:
     """A path, a Hub reference or an address. Any may end in `#sha256=...`, and an address must."""
     location, expected = _split(reference)
     if (source := _file_source(location)) is None:
-        return _download(location, expected)
+        return _download(addresses.public(reference))
     name = [glob.escape(source.path.name)]
     path = source.up().fetch(name) / source.path.name if source.repository else source.path
     if not path.is_file():
@@ -78,7 +87,8 @@ def missing_bytes(kind: Kind, reference: str, revision: str = "") -> int | None:
 
 
 def _split(reference: str) -> tuple[str, str]:
-    location, _, expected = reference.partition("#sha256=")
+    """Where a file is, and the hash that it must have, if one is given."""
+    location, _, expected = addresses.public(reference).partition("#sha256=")
     return location, expected.lower()
 
 
@@ -97,12 +107,29 @@ def _kept(address: str, expected: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "offtarget" / expected
 
 
-def _download(address: str, expected: str) -> Path:
+def _request(reference: str) -> urllib.request.Request:
+    address, login = addresses.request_for(reference)
+    request = urllib.request.Request(address)
+    if login:
+        user, _, password = urllib.parse.unquote(login).partition(":")
+        credentials = base64.b64encode(f"{user}:{password}".encode()).decode()
+        # A redirect may lead to another host, which must not be told.
+        request.add_unredirected_header("Authorization", f"Basic {credentials}")
+    return request
+
+
+def _download(reference: str) -> Path:
+    address, expected = _split(reference)
     path = _kept(address, expected)
     if not path.is_file() or files.hash_file(path) != expected:
         try:
-            with urllib.request.urlopen(address, timeout=60) as response:
+            with urllib.request.urlopen(_request(reference), timeout=60) as response:
                 content = response.read()
+        except (http.client.InvalidURL, ValueError):
+            # These errors quote the query.
+            raise OfftargetError(
+                f"cannot download {address}: percent-encode its spaces and special characters"
+            ) from None
         except (OSError, http.client.HTTPException) as error:
             raise OfftargetError(
                 f"cannot download {address} ({first_line(error)}): give a local copy's path"
