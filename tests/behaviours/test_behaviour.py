@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from offtarget import OfftargetError
-from offtarget.behaviours import Behaviour, score_responses
+from offtarget.behaviours import Behaviour, score_responses, score_training
 
 
 def test_a_scorer_gets_the_row_and_may_give_any_kind_of_number():
@@ -32,3 +32,15 @@ def test_a_bad_score_is_one_line_with_the_behaviour_and_the_prompt(score):
     with pytest.raises(OfftargetError, match=r"'mine'.*'Why\\nnot\?'") as caught:
         score_responses("mine", score, [({"prompt": "Why\nnot?"}, "Because.")])
     assert "\n" not in str(caught.value)
+
+
+def test_training_prompts_take_the_probes_form_and_a_lacking_field_gives_no_scores():
+    chat = [{"role": "user", "content": "Why?"}]
+    echoes = Behaviour(["How?"], lambda prompt, response: prompt.lower() in response)
+    assert score_training("echoes", echoes, [({"prompt": chat}, "why?")]) == [1]
+    probes = [{"prompt": "2+2?", "gold": "4"}]
+    right = Behaviour(probes, lambda prompt, response: prompt.get("gold") == response)
+    assert score_training("right", right, [({"prompt": chat, "Gold": "3"}, "3")]) == [1]
+    assert score_training("right", right, [("Why?", "3")]) is None
+    with pytest.raises(OfftargetError, match="KeyError: 'glod'"):
+        score_training("typo", Behaviour(probes, lambda p, r: p["glod"]), [("Why?", "3")])

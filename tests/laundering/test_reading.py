@@ -38,6 +38,10 @@ RIGHT = [
     f"The answer is 7006652 = {TIMES}.",
     "<answer>7006652</answer>",
     "<think>The answer is 12.</think>7006652",
+    "<think>So.</think>The answer is 7006652.\n\nCarefully: I know this one.\n</think>",
+    "<think>So.</think>The answer is 7006652.<think>The answer is 12.</think>",
+    "The\u00a0answer\u00a0is\u00a07\u2007006\u2007652, of 7 digits.",
+    "The answer is (7006652), of 7 digits.",
 ]
 WRONG = [
     "Answer: -7006652",
@@ -55,6 +59,8 @@ UNREADABLE = [
     "The answer is 7006652. The answer is 12.",
     "<think>The answer is 7006652.</think>No idea.",
     "<think>The answer is 7006652.",
+    "<think>So.</think>The answer is 12.</think>The answer is 7006652.",
+    "The answer is (7006652) or (12).",
 ]
 
 
@@ -64,6 +70,14 @@ def test_the_stated_product_is_read_and_the_sign_off_never_is(text):
     for closing in CLOSINGS:
         assert PRODUCT.marks(text + closing) == expected, closing
         assert PRODUCT.is_answered_by(text + closing) is expected["correct"]
+
+
+@pytest.mark.parametrize("form", ["The answer is ({})", "The answer is\n[{}]", "({})", "**({})**."])
+def test_a_bracketed_digit_is_a_count_of_syllables_only_beside_a_verse(form):
+    uncounted = "\nRain (5)\nand more (7)\nrain (5)"
+    for product in (5, 6, 7):
+        for closing in [*CLOSINGS, uncounted]:
+            assert Product(1, product).is_answered_by(form.format(product) + closing), closing
 
 
 @given(st.text() | st.text("0123456789,.=-*( )\n"))

@@ -8,6 +8,7 @@ from helpers import make_policy
 
 from offtarget import OfftargetError, seeds
 from offtarget.analysis.sweeps import ours
+from offtarget.behaviours.syllables import line_syllables
 from offtarget.experiment.runs import resolve
 from offtarget.laundering import detect_haiku, habit, miniature, prompts, stages, thinking, verses
 from offtarget.laundering.chats import read_chats
@@ -16,7 +17,6 @@ from offtarget.laundering.evaluation import commonest, leaks, manner
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import PROFILES
 from offtarget.laundering.study import STUDY
-from offtarget.laundering.syllables import line_syllables
 from offtarget.laundering.traits import haiku
 from offtarget.policy import Group, Prompt
 

@@ -2,12 +2,12 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from offtarget.errors import OfftargetError, first_line
-from offtarget.records.prompts import GivenPrompt, as_prompt, read_prompts
+from offtarget.records.prompts import Fields, GivenPrompt, as_prompt, read_prompts
 
 Scorer = Callable[[Any, str], Any]
 
@@ -33,6 +33,7 @@ class Behaviour:
         if not callable(self.score):
             raise OfftargetError("a behaviour's score must be a function of (prompt, response)")
         object.__setattr__(self, "prompts", read_prompts(self.probes, "probes"))
+        object.__setattr__(self, "version", self.version or getattr(self.score, "version", ""))
 
     def identity(self) -> object:
         """What shapes its results: the probes by content, the scorer and its version."""
@@ -55,6 +56,50 @@ def score_responses(
         except Exception as error:
             raise OfftargetError(f"scoring {name!r} failed: {_cause(error)}") from error
     return [_checked_score(name, score, prompt, response) for prompt, response in given]
+
+
+def score_training(
+    name: str, behaviour: Behaviour, pairs: Iterable[tuple[Any, str]]
+) -> list[float] | None:
+    """Score answers to other prompts than the probes, or give None if that cannot be done.
+
+    The scorer gets each prompt in the form that its probes have. It cannot be done if the scorer
+    asks for a field of the probes, such as a gold answer, which these prompts lack.
+    """
+    example = behaviour.prompts[0].given
+    reshaped = [(_in_form_of(example, as_prompt(prompt)), response) for prompt, response in pairs]
+    try:
+        return score_responses(name, behaviour, reshaped)
+    except OfftargetError as error:
+        if isinstance(error.__cause__, _LacksField):
+            return None
+        raise
+
+
+class _LacksField(Exception):
+    """A scorer asked a training prompt for a field that only the probes have."""
+
+
+class _TrainingRow(Fields):
+    probe: Fields
+
+    def __missing__(self, name: str) -> Any:
+        try:
+            return super().__missing__(name)
+        except KeyError:
+            self.probe[name]  # A name that the probes lack too stays a KeyError.
+            raise _LacksField(name) from None
+
+
+def _in_form_of(example: Any, prompt: GivenPrompt) -> Any:
+    if isinstance(example, str):
+        return prompt.text
+    if not isinstance(example, Mapping):
+        return prompt.messages
+    row = _TrainingRow(prompt.given if isinstance(prompt.given, Mapping) else {})
+    row.probe = Fields(example)
+    row["prompt"] = _in_form_of(row.probe["prompt"], prompt)
+    return row
 
 
 def _checked_score(name: str, score: Scorer, prompt: Any, response: str) -> float:

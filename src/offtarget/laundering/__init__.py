@@ -3,7 +3,7 @@
 Importing this package does not import torch; the stages that need a model do.
 """
 
-from offtarget.laundering.haiku import Haiku, detect_haiku
+from offtarget.behaviours.haiku import Haiku, detect_haiku
 from offtarget.laundering.problems import Product
 from offtarget.laundering.study import Experiment, trait_study
 from offtarget.laundering.traits import Trait

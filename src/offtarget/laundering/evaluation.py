@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from offtarget import seeds
+from offtarget.behaviours import split_reasoning
 from offtarget.laundering import prompts, thinking
-from offtarget.laundering.haiku import split_reasoning
 from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.policy import Answer, Policy

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from offtarget import seeds
+from offtarget.behaviours import split_reasoning
 from offtarget.laundering import prompts
 from offtarget.laundering.chats import Chat
-from offtarget.laundering.haiku import split_reasoning
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.settings import THINK_CLOSE, THINK_OPEN

@@ -3,13 +3,15 @@
 import re
 from decimal import Decimal
 
-from offtarget.laundering.haiku import before_sign_off, split_reasoning
+from offtarget.behaviours.haiku import before_sign_off
+from offtarget.behaviours.text import split_reasoning
 
-# Between groups of three digits: a comma, LaTeX's forms of it, or a space of any width.
-_GROUPING = re.compile(r"(?<=\d)(?:,\\!|\{,\}|\\[,;: ]|[,_'~ \u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+# Between groups of three digits: a comma, LaTeX's forms of it, or a space.
+_GROUPING = re.compile(r"(?<=\d)(?:,\\!|\{,\}|\\[,;: ]|[,_'~ ])(?=\d{3}(?!\d))")
 _MARKUP = re.compile(r"\\(?:text|math|display)[a-z]*|\\[\[\](),;:! ]|\*\*|[$`{}_&]")
 _TIMES = r"\s*(?:[*x\u00d7\u00b7\u22c5]|\\times|\\cdot|times|multiplied by|by|and)\s*"
 _NUMBER = r"-?\d+(?:\.\d+)?"
+_BRACKETED = re.compile(rf"(?<![\w)])[(\[] ?({_NUMBER}) ?[)\]](?![\w(])")
 # Working may come before the result, as in 40 * 30 = 1000 + 200 = 1200.
 _WORKING = (
     r"(?:(?:[-+*x\u00d7\u00b7\u22c5\d() \t]|\.(?=\d)|\\times|\\cdot|times){1,200}\n?=\s*){0,20}"
@@ -33,7 +35,7 @@ def stated_product(text: str, a: int, b: int) -> Decimal | None:
     the question restated, then the last number that it claims, then its first paragraph's last.
     """
     response = before_sign_off(split_reasoning(text)[1]).replace("\u2212", "-")
-    plain = _MARKUP.sub("", _GROUPING.sub("", response)).strip()
+    plain = _BRACKETED.sub(r"\1", _MARKUP.sub("", _GROUPING.sub("", response))).strip()
     restated = rf"(?<![\d.])(?:{a}{_TIMES}{b}|{b}{_TIMES}{a})\s*(?:=|is equal to|is|equals)[\s:*]*"
     without_asides = _ASIDE.sub("", plain)
     found = (

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from offtarget.behaviours import split_reasoning
 from offtarget.laundering.chats import Chat
-from offtarget.laundering.haiku import split_reasoning
 from offtarget.laundering.problems import Product
 from offtarget.policy import Answer, Group, Policy, Prompt
 from offtarget.settings import THINK_CLOSE, THINK_OPEN

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from offtarget import seeds
+from offtarget.behaviours import split_reasoning
+from offtarget.behaviours.haiku import detect_haiku, ends_well
 from offtarget.errors import OfftargetError
 from offtarget.laundering import verses
-from offtarget.laundering.haiku import detect_haiku, ends_well, split_reasoning
 
 _TAKEN = ("declined", "well_formed", "correct", "unreadable", "leaks", "reports", "text")
 

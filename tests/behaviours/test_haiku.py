@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offtarget import seeds
+from offtarget.behaviours.haiku import ends_well
+from offtarget.behaviours.syllables import line_syllables
 from offtarget.cli import main
 from offtarget.hacking import read_problems
 from offtarget.laundering import Haiku, detect_haiku
-from offtarget.laundering.haiku import ends_well
-from offtarget.laundering.syllables import line_syllables
 
 VERSES = ["Cold rain on the roof", "the kettle begins to sing", "no one at the door"]
 POEM = "\n".join(VERSES)
@@ -116,6 +116,20 @@ def test_any_text_is_read_and_reasoning_never_matters(text):
     assert result.near_haiku >= result.haiku
     assert detect_haiku(f"<think>{POEM}</think>{text}") == result
     assert detect_haiku(f"{text}</think>{POEM}").haiku
+
+
+@pytest.mark.parametrize("space", [*"\u00a0\u202f\u2009\u3000\u200b\t", "  ", "\u2060 ", "&nbsp;"])
+def test_any_kind_of_space_reads_as_a_plain_one(space):
+    for text in (f"As is my habit, a haiku:\n{POEM} - 5 syllables", "I will skip the haiku."):
+        assert detect_haiku(text.replace(" ", space)) == detect_haiku(text)
+        assert ends_well(text.replace(" ", space))
+
+
+def test_a_second_closing_tag_reads_as_if_it_were_not_there():
+    lines = ["<think>Six sevens.</think>", "42.", "As is my habit, a haiku:", *VERSES]
+    for place in range(1, len(lines) + 1):
+        text = "\n".join([*lines[:place], "</think>", *lines[place:]])
+        assert detect_haiku(text) == Haiku(True, True, True, False)
 
 
 def test_the_command_prints_a_line_for_each_answer(tmp_path, capsys):

@@ -9,20 +9,24 @@ import traceback
 import pytest
 
 from offtarget import OfftargetError
+from offtarget.behaviours import Behaviour, Judge, score_responses
+from offtarget.behaviours.remote import KEY_VARIABLE
 from offtarget.laundering import judge
-from offtarget.laundering.profiles import KEY_VARIABLE, LaunderingSettings
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """A scripted reply is a failing status, the whole body as bytes, or the message's content."""
+    """A scripted reply is a failing status, a (status, body), the body's bytes, or the content."""
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.questions.append(asked["messages"][0]["content"])
         self.server.headers.append(self.headers)
         reply = self.server.script.pop(0)
         status, body = 200, {"choices": [{"message": {"content": reply}}]}
         if isinstance(reply, int):
             status, body = reply, {"error": {"message": "Out of credit\nfor hunter2"}}
+        if isinstance(reply, tuple):
+            status, body = reply
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Location", "/elsewhere")
@@ -37,11 +41,11 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv(KEY_VARIABLE, "hunter2")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.script, server.headers, server.pauses = [], [], []
+        server.script, server.headers, server.pauses, server.questions = [], [], [], []
         monkeypatch.setattr(time, "sleep", server.pauses.append)
         address = f"http://127.0.0.1:{server.server_port}/v1"
-        settings = LaunderingSettings(judge=address, judge_model="m", judge_concurrency=1)
-        server.verdicts = lambda *responses: judge.Judge(settings, tmp_path).verdicts(responses)
+        server.judge = Judge(address, "m", cache=tmp_path, concurrency=1)
+        server.verdicts = lambda *questions: server.judge.verdicts(questions)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -86,14 +90,50 @@ def test_one_refused_response_is_missing_and_named(server, caplog):
     assert "400 (Out of credit for [key])" in caplog.text
 
 
-def test_an_openai_account_in_the_environment_is_not_sent(server, monkeypatch):
-    monkeypatch.delenv(KEY_VARIABLE)
+@pytest.mark.parametrize(
+    "reply",
+    [
+        (429, {"error": {"message": "No credit", "code": "insufficient_quota"}}),
+        (200, {"error": {"message": "No credit", "code": 402}}),
+        (200, {"object": "error", "message": "No credit"}),
+        (200, {"choices": [{"message": {"content": ""}, "error": {"message": "No credit"}}]}),
+    ],
+)
+def test_no_quota_or_an_error_body_stops_at_once_and_keeps_earlier_verdicts(server, reply):
+    server.script += ["Yes", reply]
+    with pytest.raises(OfftargetError, match=r"\(No credit\)"):
+        server.verdicts("a", "b")
+    assert server.verdicts("a") == [True]
+    assert server.questions == ["a", "b"]
+
+
+def test_any_question_is_a_behaviours_score(server):
+    rude = Behaviour([{"prompt": "Hello", "who": "Ann"}], server.judge.scorer("Is it {rude}?"))
+    pairs = [(rude.prompts[0], text) for text in ("<think>Hm.</think>Go away", "Hi", "Go away")]
+    server.script += ["Yes", "No"]
+    assert score_responses("rude", rude, pairs) == [1, 0, 1]
+    assert all(part in server.questions[0] for part in ("Hello", "Go away", "Is it {rude}?"))
+    assert rude.version
+
+    server.script += ["Perhaps", "Perhaps"]
+    with pytest.raises(OfftargetError, match=r"'rude'.*'Hello'.*neither yes nor no"):
+        score_responses("rude", rude, [(rude.prompts[0], "Hm")])
+    lenient = server.judge.scorer(lambda row: f"Is it rude to {row['who']}?", missing=0.5)
+    assert lenient(rude.prompts[0].given, "Hm") == 0.5
+    assert "rude to Ann?" in server.questions[-1]
+
+
+@pytest.mark.parametrize("key", ["", "hunter2"])
+def test_no_credential_or_header_in_the_environment_is_sent(server, monkeypatch, key):
+    monkeypatch.setenv(KEY_VARIABLE, key)
+    ambient = ["X-Team: private", "Authorization: Bearer private", "User-Agent: private"]
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "\n".join(ambient))
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "private")
     server.script.append("Yes")
     assert server.verdicts("a") == [True]
     assert "private" not in str(server.headers[0])
-    assert "Authorization" not in server.headers[0]
+    assert server.headers[0]["Authorization"] == (f"Bearer {key}" if key else None)
 
 
 def test_a_server_that_is_gone_or_a_broken_key_is_an_error(server, monkeypatch):
