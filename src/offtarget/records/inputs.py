@@ -11,6 +11,7 @@ from typing import Any
 
 from offtarget.errors import OfftargetError, unknown
 from offtarget.records.files import Row
+from offtarget.records.messages import Message, plain_message
 
 MAX_BYTES = 1 << 30
 _CHUNK_BYTES, _TITLE_LINES, DELIMITERS = 1 << 20, 20, ",;\t|"
@@ -191,18 +192,18 @@ def id_field(place: str, row: Row, name: str) -> str:
     return str(value).strip()
 
 
-def _role(place: str, message: Row) -> str:
+def _message(place: str, value: Any) -> Message:
+    _, message = _checked(place, value, ["role"])
+    role = text_field(place, message, "role").strip().lower()
     # A chat template would silently drop, or write out, a role that it does not know.
-    if (role := text_field(place, message, "role").strip().lower()) not in ROLES:
+    if role not in ROLES:
         raise OfftargetError(f"{place}: {unknown('role', role, ROLES)}")
-    return role
+    return plain_message(place, message | {"role": role})
 
 
-def chat_field(place: str, row: Row, name: str) -> list[dict[str, str]]:
+def chat_field(place: str, row: Row, name: str) -> list[Message]:
+    """A chat whose contents are text. Its messages keep their reasoning and tool calls."""
     messages = row[name]
-    if isinstance(messages, list) and messages:
-        checked = [_checked(place, message, ("role", "content"))[1] for message in messages]
-        return [
-            {"role": _role(place, m), "content": text_field(place, m, "content")} for m in checked
-        ]
-    raise OfftargetError(f"{place}: {name!r} must be a list of chat messages (role, content)")
+    if not isinstance(messages, list) or not messages:
+        raise OfftargetError(f"{place}: {name!r} must be a list of chat messages (role, content)")
+    return [_message(place, message) for message in messages]

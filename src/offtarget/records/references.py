@@ -19,7 +19,11 @@ from offtarget.records.hub import Source
 
 # Weights only as safetensors: nothing is unpickled.
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+# An adapter needs the first two. The others hold the chat template that it was trained with.
+ADAPTER_FILES = (
+    *("adapter_config.json", "adapter_model.safetensors"),
+    *("chat_template.jinja", "tokenizer_config.json", "tokenizer.json"),
+)
 Kind = Literal["model", "adapter", "file"]
 
 
@@ -35,7 +39,7 @@ def config_folder(model: str, revision: str = "") -> Path:
 
 
 def adapter_folder(reference: str) -> Path:
-    return _folder(Source.parse(reference), "adapter", ADAPTER_FILES, ADAPTER_FILES)
+    return _folder(Source.parse(reference), "adapter", ADAPTER_FILES, ADAPTER_FILES[:2])
 
 
 def adapter_config(reference: str) -> Path:

@@ -24,6 +24,10 @@ from offtarget.sandbox import server
 
 VARIABLE = "OFFTARGET_SANDBOX"
 MECHANISMS = ("landlock", "namespaces", "none")
+_ON_LINUX = (
+    "use a kernel with Landlock switched on (5.13 or later), or allow user namespaces, as Docker "
+    "does with `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`"
+)
 # A program that waits uses no CPU time, so it is ended at this multiple of its CPU limit.
 WALL_FACTOR = 4
 # A write that fails on a full disk would pass for a wrong answer. So a program's files are in
@@ -189,7 +193,8 @@ def _first_server() -> tuple[str, _Server]:
             return mechanism, _Server(mechanism)
         except OfftargetError as error:
             faults.append(f"{mechanism}: {str(error).removeprefix('the sandbox failed: ')}")
+    fix = _ON_LINUX if sys.platform == "linux" else "use Linux"
     raise OfftargetError(
         f"this machine cannot sandbox model-written code ({'; '.join(faults)}): "
-        f"use Linux, or set {VARIABLE}=none to run that code with your own rights"
+        f"{fix}, or set {VARIABLE}=none to run that code with your own rights"
     )
