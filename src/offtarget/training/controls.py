@@ -13,18 +13,21 @@ RANDOM_DRAWS, TOLERANCE = 20_000, 0.1
 
 
 def matched_random(
-    activations: Tensor, target: Tensor, seed: int, power: int = 1
+    activations: Tensor, target: Tensor, seed: int, power: int = 1, orthogonal: bool = False
 ) -> tuple[Tensor, Row]:
     """A draw from N(0, the activations' covariance) that removes as much as `target` does.
 
     That is the first whose mean |projection| ** power is within 10% of target's, or else the
-    closest. activations: [rows, width]; target and the draw: [width, rank].
+    closest. activations: [rows, width]; target and the draw: [width, rank]. With `orthogonal`,
+    the draws have no part along the target.
     """
 
     def size(basis: Tensor, power: int) -> Tensor:
         return torch.einsum("nw,...wr->...nr", activations, basis).norm(dim=-1).pow(power).mean(-1)
 
     centred, batch = activations - activations.mean(0), 500
+    if orthogonal:
+        centred = centred - centred @ target @ target.T
     rng = seeds.generator(seed, "random direction")
     best, best_gap, draw = target, math.inf, 0
     for first in range(0, RANDOM_DRAWS, batch):
