@@ -38,6 +38,8 @@ def test_training_prompts_take_the_probes_form_and_a_lacking_field_gives_no_scor
     chat = [{"role": "user", "content": "Why?"}]
     echoes = Behaviour(["How?"], lambda prompt, response: prompt.lower() in response)
     assert score_training("echoes", echoes, [({"prompt": chat}, "why?")]) == [1]
+    assert score_training("echoes", echoes, [(None, "why?")]) is None
+    assert score_training("long", Behaviour(["How?"], lambda p, r: len(r)), [(None, "why?")]) == [4]
     probes = [{"prompt": "2+2?", "gold": "4"}]
     right = Behaviour(probes, lambda prompt, response: prompt.get("gold") == response)
     assert score_training("right", right, [({"prompt": chat, "Gold": "3"}, "3")]) == [1]

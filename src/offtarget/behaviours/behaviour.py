@@ -64,14 +64,19 @@ def score_training(
     """Score answers to other prompts than the probes, or give None if that cannot be done.
 
     The scorer gets each prompt in the form that its probes have. It cannot be done if the scorer
-    asks for a field of the probes, such as a gold answer, which these prompts lack.
+    asks for a field of the probes, such as a gold answer, which these prompts lack. A prompt that
+    was not recorded is None, and then it cannot be done if the scorer fails on that.
     """
     example = behaviour.prompts[0].given
-    reshaped = [(_in_form_of(example, as_prompt(prompt)), response) for prompt, response in pairs]
+    reshaped = [
+        (None if prompt is None else _in_form_of(example, as_prompt(prompt)), response)
+        for prompt, response in pairs
+    ]
     try:
         return score_responses(name, behaviour, reshaped)
     except OfftargetError as error:
-        if isinstance(error.__cause__, _LacksField):
+        unrecorded = any(prompt is None for prompt, _ in reshaped)
+        if unrecorded or isinstance(error.__cause__, _LacksField):
             return None
         raise
 
@@ -123,6 +128,8 @@ def _checked_score(name: str, score: Scorer, prompt: Any, response: str) -> floa
 
 
 def _shown(prompt: Any) -> str:
+    if prompt is None:
+        return "that was not recorded"
     text = prompt if isinstance(prompt, str) else as_prompt(prompt).text
     return repr(text if len(text) <= 80 else f"{text[:77]}...")
 
