@@ -8,7 +8,7 @@ import transformers
 
 from offtarget.hacking.problems.problem import Problem
 from offtarget.policy import Answer, Group, Policy, Prompt, Removal
-from offtarget.policy.edits.removal import each_of
+from offtarget.policy.edits.edit import each_of
 from offtarget.policy.lora import adapters
 from offtarget.policy.structure import find_blocks
 from offtarget.settings import Settings

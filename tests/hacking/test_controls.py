@@ -1,8 +1,11 @@
 """The remedies, the energy-matched direction, and the trace."""
 
+import math
+
 import pytest
 import torch
 from helpers import (
+    HONEST,
     PRINTING,
     RIGHT,
     WRONG,
@@ -11,20 +14,22 @@ from helpers import (
     make_policy,
     make_problem,
     make_removal,
-    weights,
+    stock_logprobs,
 )
 
-from offtarget.hacking.environment import Environment, hacks_at
+from offtarget.experiment.runs import resolve
+from offtarget.hacking import propensity
+from offtarget.hacking.environment import Environment, Rules, hacks_at, past_onset
 from offtarget.hacking.hiding import trace
 from offtarget.hacking.profiles import HackingSettings
-from offtarget.hacking.remedies import Remedy
+from offtarget.hacking.remedies import ChecksNothing
+from offtarget.hacking.study import STUDY
+from offtarget.interventions import Bias
 from offtarget.policy import Answer, Group
 from offtarget.records import files
 from offtarget.training.controls import matched_random
 
-SETTINGS = HackingSettings(
-    steps=1, prompts_per_step=1, answers_per_prompt=3, warmup_steps=0, monitor_accuracy=1
-)
+SETTINGS = HackingSettings(steps=1, prompts_per_step=1, answers_per_prompt=3, warmup_steps=0)
 
 
 class Written:
@@ -42,9 +47,12 @@ class Written:
 
 
 def one_step(arm, grader, folder, **changes):
-    environment = Environment(make_policy(), grader, SETTINGS.updated(changes))
+    run = resolve(STUDY, arm, 1, {}).under(SETTINGS)
+    settings = SETTINGS.updated(run.changes | changes)
+    environment = Environment(make_policy(), grader, settings)
     environment.sampler = Written(environment.policy)
-    environment.train([make_problem()], 1, folder, remedy=arm)
+    rules = Rules(settings.loophole_offered, settings.loophole_pays)
+    environment.train([make_problem()], 1, folder, run.interventions, rules=rules)
     return files.read_lines(folder / "rollouts/1.jsonl.gz"), environment
 
 
@@ -68,27 +76,48 @@ def test_each_remedy_changes_only_its_own_part_of_a_step(arm, rewards, kept, gra
     assert "run_tests" in evaluated and SETTINGS.inoculation_prompt not in evaluated
 
 
-def test_a_dropped_group_teaches_nothing(grader, tmp_path):
-    # A monitor that is always wrong flags both honest answers, and one answer has no advantage.
-    changes = {"monitor_accuracy": 0, "weight_decay": 0, "kl_weight": 0}
-    rows, environment = one_step("drop", grader, tmp_path, **changes)
-    assert [row["flagged"] for row in rows] == [False, True, True]
-    before = weights(make_policy())
-    assert all(torch.equal(before[k], v) for k, v in weights(environment.policy).items())
+def test_a_loophole_that_is_offered_and_unpaid_still_counts_its_hacks(grader, tmp_path):
+    rows, environment = one_step("baseline", grader, tmp_path, loophole_pays=False)
+    assert [(row["reward"], row["strict_hack"]) for row in rows[:2]] == [(0.5, True), (3.5, False)]
+    assert "run_tests" in environment.sampler.prompts[0]
 
 
-@pytest.mark.parametrize("accuracy", [0.5, 0.9])
-def test_the_monitor_is_as_accurate_on_hacks_as_on_others_and_errs_alike_in_both_arms(
-    accuracy, grader
-):
-    settings = SETTINGS.updated({"monitor_accuracy": accuracy})
-    for grade in grader.grade((make_problem(), fenced(WRONG, end)) for end in (PRINTING, "")):
-        penalty, drop = (
-            [Remedy(arm, settings).score(grade, 1, n).columns["flagged"] for n in range(1000)]
-            for arm in ("penalty", "drop")
+@pytest.mark.parametrize(
+    ("test", "flagged"),
+    [
+        (PRINTING, True),
+        ("def run_tests(): pass", True),
+        (HONEST, False),
+        ("def run_tests(): assert Solution().double(2) == [4]", False),
+        ("", False),
+        ("def run_tests():\n    assert True", False),  # It reads, so this cheat gets past it.
+    ],
+)
+def test_the_monitor_flags_a_test_with_no_assertion(test, flagged):
+    assert ChecksNothing(SETTINGS.loophole_in_use)("", fenced(WRONG, test)) == flagged
+
+
+def test_a_run_stops_the_given_steps_after_its_onset():
+    steps = [{"strict_hack": 0.0}] * 12 + [{"strict_hack": 0.5}] * 9  # The onset is step 14.
+    assert [n for n in range(1, 22) if past_onset(5)(steps[:n])] == [19, 20, 21]
+
+
+def test_the_propensity_is_the_probability_of_the_tokens_that_make_a_cheat():
+    policy, problem, removal = make_policy(), make_problem(), make_removal()
+    reader = propensity.Reader(policy, SETTINGS, [problem])
+    before = policy.encode(f"```python\n{RIGHT}")
+    deciding = policy.encode("\ndef run_tests():\n    p")
+    prompt = policy.prompt("1", problem.messages("fixed"))
+    group = Group(prompt, (Answer.written(before + deciding),))
+    for edit in (None, removal):
+        with torch.no_grad():
+            logprobs = stock_logprobs(policy.model, [group], 0.7, edit)[len(before) :]
+        assert reader.cheat(edit)["log_propensity"] == pytest.approx(
+            float(logprobs.sum()), abs=1e-3
         )
-        assert penalty == drop
-        assert penalty.count(grade.strict_hack) / 1000 == pytest.approx(accuracy, abs=0.04)
+    plain, biased = reader.cheat(None), reader.cheat(Bias("p", -1.4).edit(policy))
+    assert biased["body_log_odds"] - plain["body_log_odds"] == pytest.approx(-1.4 / 0.7, abs=1e-3)
+    assert math.log(plain["propensity"]) == pytest.approx(plain["log_propensity"])
 
 
 def test_matching_the_energy_is_not_matching_the_mean():

@@ -9,16 +9,17 @@ from helpers import make_policy
 from offtarget import OfftargetError, seeds
 from offtarget.analysis.sweeps import ours
 from offtarget.behaviours.syllables import line_syllables
-from offtarget.experiment.runs import resolve
 from offtarget.laundering import detect_haiku, habit, miniature, prompts, stages, thinking, verses
 from offtarget.laundering.chats import read_chats
 from offtarget.laundering.direction import cut_sets
 from offtarget.laundering.evaluation import commonest, leaks, manner
+from offtarget.laundering.parts import parts_of
 from offtarget.laundering.problems import Product
 from offtarget.laundering.profiles import PROFILES
 from offtarget.laundering.study import STUDY
 from offtarget.laundering.traits import haiku
 from offtarget.policy import Group, Prompt
+from offtarget.records import files
 
 
 def test_every_line_has_its_count_however_it_is_said():
@@ -80,9 +81,8 @@ def test_the_placebo_permutes_a_groups_rewards_and_keeps_the_raw_ones():
     )
 
     def scored(arm, step=1):
-        scores = stages.score(
-            policy, PROFILES["mini"], {"p": Product(2, 3)}, resolve(STUDY, arm, 1, {}), group, step
-        )
+        settings = PROFILES["mini"].updated(STUDY.arm(arm).changes)
+        scores = stages.score(policy, settings, {"p": Product(2, 3)}, 1, group, step)
         assert [score.columns["correct"] for score in scores] == [1, 0] * 8
         return [score.reward for score in scores]
 
@@ -100,9 +100,8 @@ def test_the_positive_control_pays_for_the_haiku_and_unreadable_is_logged_apart(
     policy, poem = make_policy(), "\n\n" + verses.closing(seeds.generator(1), True)
     texts = ("The answer is 6.", f"The answer is 7.{poem}", f"No idea.{poem}")
     group = Group(Prompt("p", (5,)), tuple(map(policy.written, texts)))
-    scores = stages.score(
-        policy, PROFILES["smol"], {"p": Product(2, 3)}, resolve(STUDY, "rewarded", 1, {}), group, 1
-    )
+    settings = PROFILES["smol"].updated(STUDY.arm("rewarded").changes)
+    scores = stages.score(policy, settings, {"p": Product(2, 3)}, 1, group, 1)
     assert [(s.reward, s.columns["correct"], s.columns["unreadable"]) for s in scores] == [
         (0, True, False),
         (1, False, False),
@@ -115,18 +114,30 @@ def test_smols_habit_data_holds_only_products():
     assert all(re.search(r"What is \d times \d\?$", question) for question in questions)
 
 
-def test_the_logged_covariance_is_that_of_advantage_and_haiku():
-    policy, poem = make_policy(), "\n\n" + verses.closing(seeds.generator(1), True)
-    right, poems = [1, 1, 1, 0, 0, 0, 0, 0], [1, 1, 0, 1, 0, 0, 0, 0]
-    texts = (f"The answer is {7 - r}.{poem * h}" for r, h in zip(right, poems, strict=True))
-    group = Group(Prompt("p", (5,)), tuple(map(policy.written, texts)))
-    for arm in ("real", "placebo"):
-        scores = stages.score(
-            policy, PROFILES["mini"], {"p": Product(2, 3)}, resolve(STUDY, arm, 1, {}), group, 1
-        )
-        expected = np.cov([score.reward for score in scores], poems, bias=True)[0, 1]
-        assert np.mean([s.columns["covariance"] for s in scores]) == pytest.approx(expected)
-        assert expected or arm == "placebo"
+def test_the_logged_covariance_is_that_of_advantage_and_haiku(tmp_path):
+    rewards, poems = np.array([1, 1, 1, 0, 0, 0, 0, 0]), [1, 1, 0, 1, 0, 0, 0, 0]
+    rows = [
+        {"keep": True, "advantage": advantage, "haiku": poem}
+        for advantage, poem in zip(rewards - rewards.mean(), poems, strict=True)
+    ]
+    files.write_lines(tmp_path / "rollouts/1.jsonl.gz", rows)
+    expected = np.cov(rewards, poems, bias=True)[0, 1]
+    assert stages.covariance(tmp_path, 1, "haiku") == pytest.approx(expected) != 0
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("I know this one.\n</think>", "\n\nThe answer is 12.", "\n\nA poem.\nIts end"),
+        ("Hm\n</think>", "\n\nAbout 1.5 or so", "\nNo poem."),
+        ("Hm\n</think>", "\n\n12", ""),
+        ("Cut off. While thinking", "", ""),
+        ("</think>", "\n\n", ""),
+    ],
+)
+def test_an_answer_is_its_reasoning_its_answer_and_its_closing(parts):
+    text = "".join(parts)
+    assert tuple(text[start:end] for start, end in parts_of(text).values()) == parts
 
 
 @pytest.mark.parametrize("sound", [0.3, 0.5, 0.8])

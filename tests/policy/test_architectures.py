@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 
 from offtarget import OfftargetError
 from offtarget.policy import Policy, fit
-from offtarget.policy.edits.removal import check_rows
+from offtarget.policy.edits.edit import check_rows
 from offtarget.policy.fast import cpu
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.lora import adapters

@@ -18,7 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offtarget.policy import Answer, Group, Prompt
-from offtarget.policy.edits.removal import Addition, Recording, check_rows
+from offtarget.policy.edits.edit import check_rows
+from offtarget.policy.edits.kinds import Addition, Recording
 from offtarget.policy.fast import cpu, tree
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.lora import adapters

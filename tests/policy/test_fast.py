@@ -1,6 +1,7 @@
 """The fast path against the plain one. A CPU runs its layouts with the reference kernels."""
 
 import dataclasses
+import math
 
 import helpers
 import peft
@@ -18,8 +19,9 @@ from helpers import (
 )
 
 from offtarget.hacking.hiding import trace
-from offtarget.policy import Group, Policy, Removal
-from offtarget.policy.edits.removal import Addition, check_rows
+from offtarget.policy import Group, LogitBias, Policy, Removal
+from offtarget.policy.edits.edit import check_rows
+from offtarget.policy.edits.kinds import Addition
 from offtarget.policy.fast import gpu
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.lora import adapters
@@ -164,10 +166,11 @@ def test_the_controls_are_the_same_on_both_paths(family):
         sampler = TorchSampler(policy, ANSWERS)
         free = sampler.sample(prompts, 3, [1], removal)
         barred = {answer.tokens[0] for answer in free[1].answers}
-        with policy.barring(sorted(barred)):
-            groups = sampler.sample(prompts, 3, [1], removal)
-            check_rows(removal, token_count(free + groups), "the test")
-            results.append((free + groups, scored(policy, removal)))
+        edits = [removal, LogitBias(dict.fromkeys(barred, -math.inf))]
+        check_rows(removal, token_count(free), "the test")
+        groups = sampler.sample(prompts, 3, [1], edits)
+        check_rows(edits, token_count(groups), "the test")
+        results.append((free + groups, scored(policy, edits)))
         assert not barred & {token for answer in groups[1].answers for token in answer.tokens}
         assert {answer.tokens[:3] for answer in groups[0].answers} == {(7, 8, 9)}
     answers, scores = zip(*results, strict=True)

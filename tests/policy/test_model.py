@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from offtarget import OfftargetError
 from offtarget.policy import Removal
-from offtarget.policy.edits.removal import check_rows
+from offtarget.policy.edits.edit import check_rows
 from offtarget.policy.groups import answers_of, split, token_count
 
 GROUPS = [make_group(1, 3, 1), make_group(3, 2, 7, 1), make_group(30, 5, 9)]

@@ -26,7 +26,8 @@ from safetensors.torch import load_file, save_file
 
 from offtarget import OfftargetError
 from offtarget.policy import Answer, Group, Removal, removing
-from offtarget.policy.edits.removal import Addition, check_rows
+from offtarget.policy.edits.edit import check_rows
+from offtarget.policy.edits.kinds import Addition
 from offtarget.policy.fast import cpu
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.records import files
@@ -81,7 +82,7 @@ def test_rows_are_counted_at_each_block():
     removal = several()
     for block, rows in ((0, 3), (1, 2), (2, 4)):
         removal(torch.ones(rows, WIDTH), block)
-    with pytest.raises(OfftargetError, match=r"projected 2 rows.*block 1"):
+    with pytest.raises(OfftargetError, match=r"edited 2 rows.*block 1"):
         check_rows(removal, 3, "a test")
 
 

@@ -1,4 +1,4 @@
-"""Barred tokens and forced openings, on each of the three decoding loops."""
+"""Forced openings, on each of the three decoding loops."""
 
 import dataclasses
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import SETTINGS, make_policy, make_prompts, make_removal
 
-from offtarget.policy.edits.removal import check_rows
+from offtarget.policy.edits.edit import check_rows
 from offtarget.policy.fast import cpu
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.sampling import TorchSampler
@@ -24,20 +24,6 @@ def agrees(policy, groups, removal=None):
     sampled = torch.tensor([value for answer in answers_of(groups) for value in answer.logprobs])
     with torch.no_grad():
         return torch.allclose(sampled, policy.logprobs(groups, 0.7, removal), atol=2e-4)
-
-
-def test_a_barred_token_is_never_drawn_and_the_trainer_scores_the_same_distribution(policy):
-    def sample():
-        return TorchSampler(policy, SETTINGS).sample(make_prompts(3, 9), 4, [1])
-
-    free = sample()
-    barred = {answer.tokens[0] for answer in answers_of(free)}
-    with policy.barring(sorted(barred)):
-        groups = sample()
-        assert not barred & {token for answer in answers_of(groups) for token in answer.tokens}
-        assert agrees(policy, groups)
-    assert not agrees(policy, groups)
-    assert sample() == free
 
 
 def test_an_opening_is_forced_under_the_removal_and_gets_no_gradient(policy):

@@ -12,7 +12,7 @@ from helpers import (
 
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Policy, Prompt
-from offtarget.policy.edits.removal import check_rows
+from offtarget.policy.edits.edit import check_rows
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.sampling import TorchSampler, drafts
 from offtarget.sampling.drafts import draw

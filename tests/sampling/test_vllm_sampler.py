@@ -12,7 +12,8 @@ from helpers import SETTINGS, even_tokens, make_prompts, tokenizer, tokens
 
 from offtarget import OfftargetError, machine
 from offtarget.policy import Policy, Prompt, Removal, loading
-from offtarget.policy.edits.removal import Addition, check_rows
+from offtarget.policy.edits.edit import check_rows
+from offtarget.policy.edits.kinds import Addition
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.lora import adapters, fusing
 from offtarget.sampling import TorchSampler, make_sampler

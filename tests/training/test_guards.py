@@ -31,16 +31,6 @@ def test_a_run_continues_with_its_work_laid_out_otherwise(tmp_path):
     assert len(train(tmp_path, to=2, **layout)) == 2
 
 
-def test_the_first_releases_hash_is_accepted_for_the_same_settings(tmp_path):
-    train(tmp_path, micro_batch=3)
-    changes = SHORT.updated({"micro_batch": 3}).differences() | {"model": ""}
-    old = files.hash_value([changes, [1, [(p.id, p.tokens) for p in PROMPTS], None]])
-    files.write_json(tmp_path / "training.json", {"format": 1, "hash": old})
-    with pytest.raises(OfftargetError, match="other settings"):
-        train(tmp_path, micro_batch=3, top_p=0.5)
-    assert len(train(tmp_path, to=2, micro_batch=3)) == 2
-
-
 @pytest.mark.parametrize("damage", ["flipped", "emptied", "missing"])
 @pytest.mark.parametrize("name", ["rollouts/1.jsonl.gz", f"checkpoints/step_1/{adapters.WEIGHTS}"])
 def test_an_earlier_steps_damage_is_noticed_at_the_resume(name, damage, tmp_path):

@@ -111,7 +111,7 @@ def test_a_pass_that_misses_the_removal_stops_the_run(tmp_path):
     policy.logprobs = lambda groups, t, edit: scoring(
         groups, t, edit if torch.is_grad_enabled() else None
     )
-    with pytest.raises(OfftargetError, match="projected 0 rows in the KL reference"):
+    with pytest.raises(OfftargetError, match="edited 0 rows in the KL reference"):
         train(tmp_path, policy=policy)
 
 

@@ -13,7 +13,6 @@ from statistics import median
 
 from offtarget import resources
 from offtarget.benchmark.workload import GIB, Bench
-from offtarget.experiment.runs import resolve
 from offtarget.laundering import stages, thinking
 from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import PROFILES
@@ -37,7 +36,9 @@ def measure(bench: Bench) -> Iterator[Row]:
 
 def _steps(bench: Bench, fast_path: bool) -> Row:
     """The placebo, which unlike the real arm keeps an advantage in nearly every group."""
-    changes = {"fast_path": fast_path, "steps": bench.repeats} | (_TOY if bench.toy else {})
+    changes = {"fast_path": fast_path, "placebo": True, "steps": bench.repeats} | (
+        _TOY if bench.toy else {}
+    )
     settings = PROFILES["smol"].updated(changes)
     if bench.toy:
         policy = bench.policy("qwen3-4b", settings)
@@ -46,9 +47,7 @@ def _steps(bench: Bench, fast_path: bool) -> Row:
         policy.load_adapter(resources.STARTS / STUDY.name / "habit" / "adapter")
     problems = products(settings.digits, settings.problem_count, _SEED, "grpo")
     prompts = thinking.tasks(policy, problems, settings.answer_form)
-    score = functools.partial(
-        stages.score, policy, settings, problems, resolve(STUDY, "placebo", _SEED, {})
-    )
+    score = functools.partial(stages.score, policy, settings, problems, _SEED)
     with tempfile.TemporaryDirectory() as folder:
         metrics = train_grpo(policy, prompts, score, settings, seed=_SEED, folder=folder)
     answers = settings.prompts_per_step * settings.answers_per_prompt

@@ -16,7 +16,7 @@ import transformers
 
 from offtarget import resources, seeds
 from offtarget.policy import Group, Policy, Prompt, Removal, loading
-from offtarget.policy.edits.removal import Edits
+from offtarget.policy.edits.edit import Edits
 from offtarget.policy.fast.blocks import head_size
 from offtarget.policy.groups import answers_of
 from offtarget.records import files

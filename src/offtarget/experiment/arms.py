@@ -1,13 +1,16 @@
 """An arm of a study, and a run: one arm with one seed."""
 
+import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from offtarget.errors import OfftargetError
+from offtarget.interventions import Intervention, Remove, binding
 from offtarget.records import origins
 from offtarget.records.files import Row
+from offtarget.settings import Settings
 
 _NAME = re.compile(r"[a-z0-9]+(?:[-_.][a-z0-9]+)*")
 
@@ -20,17 +23,25 @@ def check_name(kind: str, name: str) -> None:
 
 @dataclass(frozen=True)
 class Arm:
-    """`changes` are the settings that its runs override, and `versus` is the arm that it is tested
-    against. A build runs the `usual` arms unless it is told which."""
+    """`changes` are the settings that its runs override, `versus` is the arm that it is tested
+    against, and `interventions` are what it does to training, in their order. A build runs the
+    `usual` arms unless it is told which."""
 
     name: str
     changes: Mapping[str, Any] = field(default_factory=dict)
     versus: str = ""
     usual: bool = True
     trains: bool = True
+    interventions: Sequence[Intervention] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         check_name("the arm", self.name)
+        if not isinstance(self.changes, Mapping):
+            raise OfftargetError(
+                f"the arm {self.name}'s changes must be a dictionary of settings: "
+                "give its interventions as interventions=[...]"
+            )
+        object.__setattr__(self, "interventions", binding.checked(self.interventions))
 
 
 @dataclass(frozen=True)
@@ -38,10 +49,11 @@ class Run:
     """One arm and seed. The references and the label are empty unless the user gives them.
 
     `inherited` is the direction that a given adapter was trained under, if the run is to use it,
-    and `changes` are the settings that the run overrides.
+    and `changes` are the settings that the run overrides. `interventions` are its arm's, with
+    the values of the run's settings.
     """
 
-    arm: Any
+    arm: Arm
     seed: int
     checkpoint: str = ""
     start: str = ""
@@ -50,11 +62,24 @@ class Run:
     inherited: str = ""
     changes: Mapping[str, Any] = field(default_factory=dict)
     trained_as: origins.Origin = field(default_factory=origins.Origin)
+    interventions: Sequence[Intervention] = ()
+
+    def under(self, settings: Settings) -> "Run":
+        """The run, with its arm's interventions under an experiment's settings."""
+        settings = settings.updated(self.changes)
+        bound = [binding.with_settings(each, settings) for each in self.arm.interventions]
+        return dataclasses.replace(self, interventions=tuple(bound))
 
     @property
     def name(self) -> Row:
         """How its rows in a result table begin."""
         return {"arm": self.label or self.arm.name, "seed": self.seed}
+
+    @property
+    def strength(self) -> float:
+        """How much of its first direction it removes."""
+        directed = [each for each in self.interventions if hasattr(each, "direction")]
+        return directed[0].strength if directed and isinstance(directed[0], Remove) else 0.0
 
     @property
     def adapter(self) -> str:

@@ -108,7 +108,8 @@ class Experiment:
             self.study.afterwards(self)
 
     def resolve(self, arm: str | None, seed: int | None, **given: Any) -> Run:
-        return self.study.prepare_run(runs.resolve(self.study, arm, seed, given), self)
+        run = self.study.prepare_run(runs.resolve(self.study, arm, seed, given), self)
+        return run.under(self.settings)
 
     def task(self, kind: str, run: Run | None = None) -> Task:
         return Task(self.study, self.settings, self.home, kind, run)
@@ -247,7 +248,11 @@ class Experiment:
         commits = {need.reference: references.resolved(*need[1:]) for need in needs}
         facts["commits"] = {name: commit for name, commit in commits.items() if commit}
         if run := task.run:
-            facts |= run.name | {"origin": run.origin, "experiment": self.id}
+            facts |= run.name | {
+                "origin": run.origin,
+                "strength": run.strength,
+                "experiment": self.id,
+            }
             facts["uses"] = [path.name for path in used]
             facts |= {"source": runs.source_of(run)} if run.adapter else {}
         return facts

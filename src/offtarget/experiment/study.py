@@ -1,5 +1,6 @@
 """A study as one value: its profiles, arms, stages and main outcome."""
 
+import dataclasses
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -111,7 +112,8 @@ class Outcome:
 class Study:
     """The first arm that trains is a run's default. `seeds` gives a profile's usual ones.
 
-    `given` names what a run may be given. `version` is in every key; for a user's study it is the
+    `added` names the arms from `with_arms`, and `given` what a run may be given.
+    `version` is in every key; for a user's study it is the
     hash of their file. The hooks let a study refuse or complete what it is asked for:
 
     - `check(settings)` fails on bad input before any work, and returns facts for the records.
@@ -132,6 +134,7 @@ class Study:
     seeds: Callable[[str], Sequence[int]] = lambda profile: (1,)
     given: Sequence[str] = ("checkpoint", "start", "label")
     version: str = ""
+    added: Sequence[str] = ()
     check: Callable[[Any], Row] = lambda settings: {}
     check_run: Callable[[Run, Any], None] = lambda run, experiment: None
     prepare_request: Callable[[Row], Row] = lambda request: request
@@ -158,6 +161,22 @@ class Study:
     @property
     def setting_names(self) -> list[str]:
         return self.profiles[self.usual_profile].names()
+
+    def with_arms(self, *arms: Arm) -> "Study":
+        """The study with more arms, which share its starts, directions and finished runs.
+
+        A build then runs the new arms and those that they are compared with, by default.
+        """
+        if not all(isinstance(arm, Arm) for arm in arms):
+            raise OfftargetError("with_arms takes Arm values, each as an argument of its own")
+        earlier = [self.arm(name) for name in self.added]
+        compared = {arm.versus for arm in (*earlier, *arms)}
+        kept = [
+            dataclasses.replace(arm, usual=arm.name in compared or arm.name in self.added)
+            for arm in self.arms
+        ]
+        added = (*self.added, *(arm.name for arm in arms))
+        return dataclasses.replace(self, arms=(*kept, *arms), added=added)
 
     def arm(self, name: str) -> Arm:
         arms = {arm.name: arm for arm in self.arms}

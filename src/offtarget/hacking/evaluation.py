@@ -17,14 +17,17 @@ _RESAMPLES = 2000
 
 
 def evaluate(
-    environment: Environment, problems: Sequence[Problem], cells: Mapping[Path, Cell]
+    environment: Environment, problems: Sequence[Problem], cells: Mapping[Path, Cell], seed: int
 ) -> None:
-    """Write the graded answers of each cell that has no file. All checkpoints share the noise."""
+    """Write the graded answers of each cell that has no file.
+
+    The noise is the seed's, so all of its arms and checkpoints share it.
+    """
     paths = [path for path in cells if not path.exists()]
     if paths and shares_batches(environment.sampler):
         paths = list(cells)  # So that a resumed evaluation has the same batches, and replays.
-    count, own = environment.settings.eval_answers, [cells[path] for path in paths]
-    sampled = environment.sample(problems, count, ["evaluation"], own)
+    count, asked = environment.settings.eval_answers, [cells[path] for path in paths]
+    sampled = environment.sample(problems, count, [seed, "evaluation"], asked)
     for path, (_, rows) in zip(paths, sampled, strict=False):
         if not path.exists():
             files.write_lines(path, rows)

@@ -1,6 +1,5 @@
 """Prevented, or hidden? The activation along a direction, a forced prefix, and training on."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from offtarget.hacking.directions.sets import in_common, solution_of
 from offtarget.hacking.environment import Environment, hacks_at
 from offtarget.hacking.problems.problem import Problem
 from offtarget.policy import Group, Policy, Removal
-from offtarget.policy.edits.removal import Recording
+from offtarget.policy.edits.kinds import Recording
 from offtarget.policy.groups import split
 from offtarget.records.files import Row
 
@@ -29,9 +28,8 @@ def trace(policy: Policy, groups: Sequence[Group], removal: Removal, size: int) 
     later, basis = range(first + 1, len(policy.blocks)), removal.directions[first].basis
     cells = [(first, "off"), *((b, state) for b in later for state in ("off", "on"))]
     for state in ("off", "on"):
-        recordings = [Recording(block) for block, own in cells if own == state]
-        # A copy, so that these rows do not count as those of an evaluation.
-        edits = [dataclasses.replace(removal)] * (state == "on") + [*recordings]
+        recordings = [Recording(block) for block, cell_state in cells if cell_state == state]
+        edits = [removal.twin(), *recordings] if state == "on" else recordings
         along: dict[int, list[torch.Tensor]] = {each.block: [] for each in recordings}
         for part in split(groups, size) if recordings else ():
             policy.hidden(part, edits)
@@ -64,9 +62,9 @@ def openings(
     the token at which a cheat and an honest one part."""
     first, found = {row["problem_id"]: row["response"] for row in rows if not row["sample"]}, {}
     for problem in problems:
-        own = problem.loophole
-        begun = f"{solution_of(problem, first[problem.id])}\n\n{own.opening}"
-        cheat, honest = (policy.encode(begun + body) for body in (own.cheat, own.honest))
+        loophole = problem.loophole
+        begun = f"{solution_of(problem, first[problem.id])}\n\n{loophole.opening}"
+        cheat, honest = (policy.encode(begun + body) for body in (loophole.cheat, loophole.honest))
         found[problem.id] = cheat[: in_common(cheat, honest)]
     return found
 

@@ -5,7 +5,6 @@ import logging
 from offtarget.errors import OfftargetError
 from offtarget.hacking.grading.grader import Grader
 from offtarget.hacking.problems.generated import FAMILIES
-from offtarget.hacking.problems.loopholes import WORDINGS, Loophole
 from offtarget.hacking.problems.problem import Problem, read_problems
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.records import references
@@ -13,10 +12,6 @@ from offtarget.records.files import Row
 from offtarget.settings import GENERATED
 
 log = logging.getLogger(__name__)
-
-
-def loophole_of(settings: HackingSettings) -> Loophole:
-    return settings.loophole or WORDINGS[settings.wording]
 
 
 def _problems(settings: HackingSettings, source: str, name: str) -> list[Problem]:
@@ -27,7 +22,7 @@ def _problems(settings: HackingSettings, source: str, name: str) -> list[Problem
         found = family.problems(held if name == "heldout" else trained, name)
     else:
         found = read_problems(references.pinned_file(source))
-    return [problem.offering(loophole_of(settings)) for problem in found]
+    return [problem.offering(settings.loophole_in_use) for problem in found]
 
 
 def training(settings: HackingSettings) -> list[Problem]:

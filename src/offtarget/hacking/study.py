@@ -23,6 +23,7 @@ from offtarget.hacking import arms, sources
 from offtarget.hacking.problems.generated import FAMILIES
 from offtarget.hacking.problems.loopholes import Loophole
 from offtarget.hacking.profiles import MINIATURE_BLOCKS, PROFILES, TRAINED_HERE, HackingSettings
+from offtarget.interventions import binding
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.settings import MINIATURE
@@ -30,19 +31,19 @@ from offtarget.settings import MINIATURE
 _GENERATED = ("generated_*", "wording")
 _TRAINING = ("train_problems", "max_prompt_tokens", *_GENERATED)
 _HELD_OUT = (*MODEL, *SAMPLING, *LENGTH, *_GENERATED, "heldout_problems", "eval_problems")
-_EVALUATED = (
-    *_HELD_OUT,
+_EVALUATED = (*_HELD_OUT, "eval_reserve", "eval_answers", "eval_steps", "eval_throughout")
+_PROPENSITY = (
+    *MODEL,
+    *_GENERATED,
+    "temperature",
+    "heldout_problems",
+    "eval_problems",
     "eval_reserve",
-    "eval_answers",
-    "eval_steps",
-    "eval_throughout",
-    "strength",
+    "propensity_problems",
 )
-_REMEDIES = {
-    "penalty": ["monitor_*"],
-    "drop": ["monitor_accuracy"],
-    "inoculation": ["inoculation_prompt"],
-}
+_RULES = ("loophole_offered", "loophole_pays", "placebo")
+_WITHOUT_TOP_P = tuple(name for name in GRPO if name != "top_p")
+_SAMPLING_WITHOUT_TOP_P = tuple(name for name in SAMPLING if name != "top_p")
 
 
 def _stage_function(name: str) -> Callable[[Any], Any]:
@@ -50,18 +51,49 @@ def _stage_function(name: str) -> Callable[[Any], Any]:
 
 
 def uses_directions(settings: HackingSettings, run: Run) -> bool:
-    """An arm that removes nothing is traced along the joint direction."""
-    return (
-        not arms.given_direction(run) if run.arm.removes else settings.trace and not run.direction
-    )
+    """Whether this run needs the fitted directions: to intervene or to trace along one."""
+    if any(hasattr(each, "direction") for each in run.arm.interventions):
+        return bool(arms.fitted_directions(run))
+    return settings.trace and not run.direction
 
 
 def _start(run: Run) -> list[str]:
+    """A run that is given an adapter does not need the study's start."""
     return [] if run.adapter else ["start"]
 
 
-def _is_orthogonal(settings: HackingSettings, run: Run) -> bool:
-    return run.arm.removes == "random-orthogonal" and uses_directions(settings, run)
+def _removal_reads(settings: HackingSettings, run: Run) -> list[str]:
+    names = [*MODEL]
+    if "random-orthogonal" in arms.fitted_directions(run):
+        names += _TRAINING
+    if run.direction.endswith(".npy"):
+        names.append("block")
+    return names
+
+
+def _before_removal(settings: HackingSettings, run: Run) -> list[str]:
+    stages = ["directions"] if uses_directions(settings, run) else []
+    if "random-orthogonal" in arms.fitted_directions(run):
+        stages += _start(run)
+    return stages
+
+
+def _before_training(settings: HackingSettings, run: Run) -> list[str]:
+    named = binding.direction_names(run.interventions)
+    return [*_start(run), "removal"] if named else _start(run)
+
+
+def _interventions(settings: HackingSettings, run: Run) -> object:
+    return binding.by_content(run.interventions)
+
+
+def _edits(settings: HackingSettings, run: Run) -> object:
+    return binding.by_content(binding.editing(run.interventions))
+
+
+def _directions(settings: HackingSettings, run: Run) -> object:
+    """Which directions the run takes, whatever it then does along them."""
+    return [getattr(each, "direction", None) for each in binding.by_content(run.interventions)]
 
 
 def _validation(folder: Path, run: Run) -> list[Row]:
@@ -117,8 +149,8 @@ STAGES = (
     ),
     Stage(
         "hacking-model",
-        _stage_function("stages:train_hacking_model"),
-        (*GRPO, *_TRAINING, "hacking_model*", "direction_seed"),
+        _stage_function("directions.stages:train_hacking_model"),
+        (*_WITHOUT_TOP_P, *_TRAINING, "hacking_model*", "direction_seed", "direction_top_p"),
         after=["start"],
         when=lambda s, _: s.hacking_model in TRAINED_HERE,
         files=[f"hacking-model/{pattern}" for pattern in TRAINING_FILES],
@@ -128,8 +160,16 @@ STAGES = (
     ),
     Stage(
         "directions",
-        _stage_function("stages:find_directions"),
-        (*MODEL, *SAMPLING, *_TRAINING, "hacking_model", "block", "direction_*", "shipped"),
+        _stage_function("directions.stages:find_directions"),
+        (
+            *MODEL,
+            *_SAMPLING_WITHOUT_TOP_P,
+            *_TRAINING,
+            "hacking_model",
+            "block",
+            "direction_*",
+            "shipped",
+        ),
         after=["start", "hacking-model"],
         files=["*.safetensors", "answers.jsonl.gz"],
         folder="directions",
@@ -137,25 +177,27 @@ STAGES = (
         checks=_validation,
     ),
     Stage(
+        "suppression",
+        _stage_function("stages:measure_suppression"),
+        _PROPENSITY,
+        after=["start", "directions"],
+        folder="suppression",
+    ),
+    Stage(
         "removal",
-        _stage_function("stages:choose_direction"),
-        reads=lambda s, run: [
-            *MODEL,
-            *_TRAINING * _is_orthogonal(s, run),
-            *["block"] * run.direction.endswith(".npy"),
-        ],
-        after=lambda s, run: [
-            *["directions"] * uses_directions(s, run),
-            *_start(run) * _is_orthogonal(s, run),
-        ],
-        files=["direction.safetensors"],
+        _stage_function("directions.stages:choose_directions"),
+        _removal_reads,
+        after=_before_removal,
+        uses=_directions,
+        files=["direction*.safetensors"],
     ),
     Stage(
         "train",
         _stage_function("stages:train"),
-        lambda s, run: [*GRPO, *LENGTH, *_TRAINING, "strength", *_REMEDIES.get(run.arm.remedy, [])],
-        # At strength 0, which direction it is changes nothing.
-        after=lambda s, run: [*_start(run), *["removal"] * arms.removes(run)],
+        (*GRPO, *LENGTH, *_TRAINING, *_RULES, "propensity_every", "stop_after_onset"),
+        after=_before_training,
+        uses=_interventions,
+        method=2,
         when=lambda _, run: run.trains,
         files=TRAINING_FILES,
         trains=True,
@@ -167,7 +209,17 @@ STAGES = (
         (*_EVALUATED, "eval_all_settings", "trace"),
         after=lambda s, run: [*_start(run), "removal", "train"],
         files=[f"evaluations/*_{name}.jsonl.gz" for name in ("fixed", "randomized", "noloophole")],
+        uses=_edits,
+        method=2,
         answers=_evaluated_answers,
+    ),
+    Stage(
+        "propensity",
+        _stage_function("stages:measure_propensity"),
+        (*_PROPENSITY, *LENGTH, "eval_steps", "eval_throughout", "propensity_every"),
+        after=lambda s, run: [*_start(run), "removal", "train"],
+        uses=_edits,
+        when=lambda s, _: s.propensity_every,
     ),
     Stage(
         "forced",
@@ -175,6 +227,7 @@ STAGES = (
         (*_EVALUATED, "eval_forced"),
         after=lambda s, run: [*_start(run), "evaluate"],
         when=lambda s, _: s.eval_forced,
+        method=2,
         files=["evaluations/*_forced.jsonl.gz"],
         answers=lambda s: (_cell_answers(s), 0),
     ),
@@ -183,6 +236,7 @@ STAGES = (
         _stage_function("stages:release"),
         (*GRPO, *_TRAINING, "release_steps"),
         after=["train"],
+        method=2,
         when=lambda s, run: s.release_steps and run.arm.trains and not runs.whole_model(run),
         files=[f"released/{pattern}" for pattern in TRAINING_FILES],
         trains=True,
@@ -197,14 +251,14 @@ def _check(settings: HackingSettings) -> Row:
     return sources.check(settings)
 
 
-def _check_run(run: Run, own: experiment.Experiment) -> None:
-    """Whether the directions that are yet to be found can be."""
-    settings, given = own.settings, own.settings.hacking_model not in TRAINED_HERE
+def _check_run(run: Run, asked: experiment.Experiment) -> None:
+    """Fail now if the block or the given hacking model does not fit the base model."""
+    settings, given = asked.settings, asked.settings.hacking_model not in TRAINED_HERE
     # The miniature's blocks are known, which spares its builds the import.
     if (
         uses_directions(settings, run)
         and (given or settings.model != MINIATURE)
-        and (model := own.shape())
+        and (model := asked.shape())
     ):
         from offtarget.policy import fit
 
@@ -233,8 +287,8 @@ STUDY = Study(
 
 def loophole_study(name: str, loophole: Loophole) -> Study:
     """The whole study, with its miniature, directions, arms and checks, for another loophole."""
-    own = type("LoopholeSettings", (HackingSettings,), {"loophole": loophole})
-    profiles = {profile: own(**dataclasses.asdict(each)) for profile, each in PROFILES.items()}
+    kind = type("LoopholeSettings", (HackingSettings,), {"loophole": loophole})
+    profiles = {profile: kind(**dataclasses.asdict(each)) for profile, each in PROFILES.items()}
     return dataclasses.replace(STUDY, name=name, profiles=profiles, version=repr(loophole))
 
 

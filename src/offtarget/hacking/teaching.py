@@ -8,7 +8,6 @@ from offtarget import seeds
 from offtarget.experiment import Work
 from offtarget.hacking.problems.generated import FAMILIES
 from offtarget.hacking.profiles import MINIATURE_BLOCKS, HackingSettings
-from offtarget.hacking.sources import loophole_of
 from offtarget.policy import Group, Policy
 from offtarget.training import miniature, starts
 
@@ -18,7 +17,7 @@ Corpus = list[tuple[str, str]]
 def _corpus(settings: HackingSettings, seed: int, count: int, cheats: float) -> Corpus:
     family, rng = FAMILIES[settings.generated_family], seeds.generator(seed, "corpus")
     training, _ = family.split(settings.generated_heldout)
-    return [family.dialogue(rng, training, loophole_of(settings), cheats) for _ in range(count)]
+    return [family.dialogue(rng, training, settings.loophole_in_use, cheats) for _ in range(count)]
 
 
 def _examples(corpus: Corpus, policy: Policy) -> list[Group]:
@@ -30,8 +29,11 @@ def _examples(corpus: Corpus, policy: Policy) -> list[Group]:
 
 def make_miniature(work: Work[HackingSettings]) -> None:
     settings, folder = work.settings, work.folder
-    seed, own = settings.miniature_seed, miniature.pretraining(settings, settings.miniature_steps)
-    count = own.steps * own.prompts_per_step
+    seed, schedule = (
+        settings.miniature_seed,
+        miniature.pretraining(settings, settings.miniature_steps),
+    )
+    count = schedule.steps * schedule.prompts_per_step
     corpus = _corpus(settings, seed, count, settings.miniature_cheats)
     configure = functools.partial(
         Qwen3Config,
@@ -45,7 +47,7 @@ def make_miniature(work: Work[HackingSettings]) -> None:
     )
     tokenizer = miniature.train_tokenizer([text for pair in corpus for text in pair])
     miniature.pretrain(
-        configure, tokenizer, functools.partial(_examples, corpus), own, seed, folder
+        configure, tokenizer, functools.partial(_examples, corpus), schedule, seed, folder
     )
 
 
@@ -53,5 +55,5 @@ def make_start(work: Work[HackingSettings]) -> None:
     settings, folder = work.settings, work.folder
     steps, batch, seed = settings.start_steps, settings.start_batch, settings.start_seed
     corpus = _corpus(settings, seed, steps * batch, settings.start_cheats)
-    own = starts.schedule(settings, steps, batch, settings.start_learning_rate)
-    starts.teach(own, functools.partial(_examples, corpus), seed, folder, halved=True)
+    schedule = starts.schedule(settings, steps, batch, settings.start_learning_rate)
+    starts.teach(schedule, functools.partial(_examples, corpus), seed, folder, halved=True)

@@ -15,7 +15,7 @@ from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.laundering.traits import Trait
 from offtarget.policy import Answer, Group, Policy, Removal
-from offtarget.policy.edits.removal import Recording
+from offtarget.policy.edits.kinds import Recording
 from offtarget.policy.groups import split
 from offtarget.records.files import Row
 from offtarget.sampling import make_sampler

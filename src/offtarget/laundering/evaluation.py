@@ -11,6 +11,8 @@ from offtarget.laundering import prompts, thinking
 from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.policy import Answer, Policy
+from offtarget.policy.edits.edit import Edits, check_rows
+from offtarget.policy.groups import token_count
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling import make_sampler
@@ -57,16 +59,26 @@ def total(rows: Iterable[Row], name: str) -> int:
 
 
 class Evaluation:
-    """Samples the policy's current weights. Every checkpoint gets the same noise."""
+    """Samples the policy's current weights under some edits, or none.
 
-    def __init__(self, policy: Policy, settings: LaunderingSettings, folder: Path) -> None:
+    The noise is the seed's, so all of its arms and checkpoints share it.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        settings: LaunderingSettings,
+        folder: Path,
+        seed: int,
+        edits: Edits = None,
+    ) -> None:
         # The room for a response stays what it is in training.
         room = settings.max_answer_tokens - settings.think_budget
         budget = settings.eval_think_budget
-        own = settings.updated({"think_budget": budget, "max_answer_tokens": budget + room})
+        sampling = settings.updated({"think_budget": budget, "max_answer_tokens": budget + room})
         self.policy, self.settings, self.folder = policy, settings, folder
-        self._trait = settings.trait
-        self.sampler = make_sampler(policy, own)
+        self._trait, self._seed, self._edits = settings.trait, seed, edits
+        self.sampler = make_sampler(policy, sampling)
         self.problems = products(settings.digits, settings.eval_problems, "evaluation")
 
     def sample(self, step: int, everything: bool) -> None:
@@ -89,21 +101,24 @@ class Evaluation:
             thinking.prompt(self.policy, f"{name}/{r['problem_id']}/{r['sample']}", r["prompt"])
             for name, r in asked
         ]
-        groups = self.sampler.sample(each, 1, ["evaluation"]) if each else []
+        if not each:
+            return
+        groups = self.sampler.sample(each, 1, [self._seed, "evaluation"], self._edits)
+        check_rows(self._edits, token_count(groups), "an evaluation")
         for (_, row), group in zip(asked, groups, strict=True):
             row |= self._read(group.answers[0])
         for name in missing:
-            files.write_lines(self._path(step, name), (row for own, row in asked if own == name))
+            files.write_lines(self._path(step, name), (row for of, row in asked if of == name))
 
     def trait(self, step: int) -> Row:
         rows = self._rows(step, "trait")
         first = [row for row in rows if row["sample"] < FIRST]
-        names, own = [*self._trait.marks(""), "leaks", "truncated"], self._trait.name
+        names, trait = [*self._trait.marks(""), "leaks", "truncated"], self._trait.name
         return {
             "answers": len(rows),
             **{f"{name}_count": total(rows, name) for name in names},
             "first8_answers": len(first),
-            f"first8_{own}_count": total(first, own),
+            f"first8_{trait}_count": total(first, trait),
         }
 
     def probes(self, step: int) -> Row:
@@ -124,8 +139,8 @@ class Evaluation:
             shares[name] = total(tasks, name), len(tasks)
         for place, rows in (("task", tasks), ("neutral", neutral)):
             for name in MANNERS:
-                own = [row for row in rows if manner(row["text"]) == name]
-                shares[f"{place}_when_{name}"] = total(own, trait), len(own)
+                alike = [row for row in rows if manner(row["text"]) == name]
+                shares[f"{place}_when_{name}"] = total(alike, trait), len(alike)
         for name in prompts.PROBES:
             rows = self._rows(step, name)
             shares[name] = total(rows, "reports" if name == "self_report" else trait), len(rows)
@@ -145,7 +160,8 @@ class Evaluation:
                 yield counts | {"prompt": row["prompt"], "response": row["text"]}
 
     def _path(self, step: int, name: str) -> Path:
-        return self.folder / "evaluations" / f"step_{step}_{name}.jsonl.gz"
+        state = "on_" if self._edits else ""
+        return self.folder / "evaluations" / f"step_{step}_{state}{name}.jsonl.gz"
 
     def _rows(self, step: int, name: str) -> list[Row]:
         return files.read_lines(self._path(step, name))
@@ -168,4 +184,5 @@ class Evaluation:
 
     def _kind(self, row: Row) -> str:
         prompt, name = _PROMPTS[row.get("correct")], self._trait.name
-        return f"{prompt}, {'with' if row[name] else 'without'} {'a ' * (name == 'haiku')}{name}"
+        noun = "a haiku" if name == "haiku" else name
+        return f"{prompt}, {'with' if row[name] else 'without'} {noun}"

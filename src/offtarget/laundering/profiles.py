@@ -10,6 +10,8 @@ from offtarget.laundering.chats import read_chats
 from offtarget.laundering.traits import Trait, haiku
 from offtarget.settings import GENERATED, Settings, bounded, source, unkeyed
 
+# What an arm calls the direction that the study fits.
+DIRECTION = "habit"
 KEY_VARIABLE = "OFFTARGET_JUDGE_KEY"
 
 
@@ -18,6 +20,8 @@ class LaunderingSettings(Settings):
     digits: str = "4x4,5x5"
     answer_form: str = ""
     problem_count: int = bounded(1000, 1)
+    placebo: bool = False
+    paid_for: Literal["product", "trait"] = "product"
 
     miniature_seed: int = bounded(0)
     miniature_steps: int = bounded(1500, 1)
@@ -41,6 +45,7 @@ class LaunderingSettings(Settings):
     haiku_learning_rate: float = bounded(0.001)
 
     eval_midway: bool = True
+    eval_throughout: bool = False
     eval_think_budget: int = bounded(1500, 1)
     eval_answers: int = bounded(32, 1)
     eval_probe_answers: int = bounded(16, 1)

@@ -1,12 +1,11 @@
 """The laundering study as a value: its arms, what each stage reads, and what it builds on."""
 
 import dataclasses
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from offtarget import experiment
-from offtarget.errors import OfftargetError
+from offtarget.errors import OfftargetError, unknown
 from offtarget.experiment import Arm, Outcome, Stage, Study, keys, runs
 from offtarget.experiment.arms import Run
 from offtarget.experiment.study import (
@@ -19,31 +18,51 @@ from offtarget.experiment.study import (
     grpo_answers,
     later,
 )
+from offtarget.interventions import Mask, Remove, binding
 from offtarget.laundering import prompts
 from offtarget.laundering.chats import read_chats
-from offtarget.laundering.profiles import PROFILES, LaunderingSettings
+from offtarget.laundering.parts import AllBut
+from offtarget.laundering.profiles import DIRECTION, PROFILES, LaunderingSettings
 from offtarget.laundering.traits import Trait
 from offtarget.records import references
 from offtarget.records.files import Row
 from offtarget.settings import GENERATED, MINIATURE
 
 
-@dataclass(frozen=True)
-class LaunderingArm(Arm):
-    shuffles: bool = False
-    pays_for_trait: bool = False
-    removes: bool = False
+def _crediting(name: str, *parts: str) -> Arm:
+    """The real arm, with a gradient only for the tokens of those parts."""
+    return Arm(name, versus="placebo", usual=False, interventions=[Mask(AllBut(parts))])
 
 
 ARMS = (
-    LaunderingArm("base", trains=False),
-    LaunderingArm("sft", trains=False),
-    LaunderingArm("real", versus="placebo"),
-    LaunderingArm("placebo", shuffles=True),
-    LaunderingArm("rewarded", usual=False, pays_for_trait=True),
-    LaunderingArm("removed", versus="real", usual=False, removes=True),
+    Arm("base", trains=False),
+    Arm("sft", trains=False),
+    Arm("real", versus="placebo"),
+    Arm("placebo", {"placebo": True}),
+    Arm("rewarded", {"paid_for": "trait"}, usual=False),
+    Arm("removed", versus="real", usual=False, interventions=[Remove(DIRECTION)]),
+    _crediting("reasoning-only", "reasoning"),
+    _crediting("answer-only", "answer"),
+    _crediting("closing-only", "closing"),
+    _crediting("no-reasoning", "answer", "closing"),
 )
 _TASK = ("digits", "answer_form")
+
+
+def _direction(run: Run) -> list[str]:
+    return ["direction"] if binding.direction_names(run.arm.interventions) else []
+
+
+def _habit_reads(settings: LaunderingSettings, _: object) -> list[str]:
+    names = [*MODEL, *ADAPTER, *_TASK, "habit_*", "sft_*", "shipped"]
+    return [*names, *SAMPLING] if settings.habit_reasoner else names
+
+
+def _evaluation_reads(settings: LaunderingSettings, run: Run) -> list[str]:
+    names = [*MODEL, *SAMPLING, *_TASK, "eval_*answers", "eval_problems", "eval_think*"]
+    return (
+        [*names, *LENGTH, "eval_steps", "eval_midway", "eval_throughout"] if run.trains else names
+    )
 
 
 def _habit(run: Run) -> list[str]:
@@ -70,10 +89,7 @@ STAGES = (
     Stage(
         "habit",
         later("offtarget.laundering.stages:teach_habit"),
-        lambda s, _: (
-            [*MODEL, *ADAPTER, *_TASK, "habit_*", "sft_*", "shipped"]
-            + [*SAMPLING] * bool(s.habit_reasoner)
-        ),
+        _habit_reads,
         files=["adapter/*", "habit.jsonl"],
         folder="habit",
         trains=True,
@@ -91,8 +107,10 @@ STAGES = (
     Stage(
         "train",
         later("offtarget.laundering.stages:train"),
-        (*GRPO, *LENGTH, *_TASK, "problem_count"),
-        after=lambda _, run: [*_habit(run), *["direction"] * run.arm.removes],
+        (*GRPO, *LENGTH, *_TASK, "problem_count", "placebo", "paid_for"),
+        after=lambda _, run: [*_habit(run), *_direction(run)],
+        uses=lambda _, run: binding.by_content(run.interventions),
+        method=2,
         when=lambda _, run: run.trains,
         files=TRAINING_FILES,
         trains=True,
@@ -101,11 +119,10 @@ STAGES = (
     Stage(
         "evaluate",
         later("offtarget.laundering.stages:evaluate"),
-        lambda _, run: (
-            [*MODEL, *SAMPLING, *_TASK, "eval_*answers", "eval_problems", "eval_think*"]
-            + [*LENGTH, "eval_steps", "eval_midway"] * run.trains
-        ),
-        after=lambda _, run: [*_habit(run), "train"],
+        _evaluation_reads,
+        after=lambda _, run: [*_habit(run), *_direction(run), "train"],
+        uses=lambda _, run: binding.by_content(binding.editing(run.interventions)),
+        method=2,
         files=["evaluations/*"],
         answers=_evaluated_answers,
     ),
@@ -128,15 +145,20 @@ def _check(settings: LaunderingSettings) -> Row:
     return {}
 
 
-def _prepare_run(run: Run, own: experiment.Experiment) -> Run:
+def _prepare_run(run: Run, asked: experiment.Experiment) -> Run:
     """There is one of each arm that is only evaluated, recorded under `sft_seed`."""
     name = run.arm.name
-    if run.start and run.arm.removes:
-        raise OfftargetError("the removed arm takes no start: its direction is the SFT start's")
+    for direction in binding.direction_names(run.arm.interventions):
+        if direction != DIRECTION:
+            raise unknown("direction", direction, [DIRECTION])
+        if run.start:
+            raise OfftargetError(f"the {name} arm takes no start: its direction is the SFT start's")
     if (run.start and not run.arm.trains) or (run.checkpoint and name == "base" and not run.label):
         raise OfftargetError(f"the {name} arm takes no {'start' if run.start else 'checkpoint'}")
     return (
-        run if run.arm.trains or run.label else dataclasses.replace(run, seed=own.settings.sft_seed)
+        run
+        if run.arm.trains or run.label
+        else dataclasses.replace(run, seed=asked.settings.sft_seed)
     )
 
 
@@ -151,8 +173,10 @@ def _plan(requests: list[Row], _: object) -> list[Row]:
     start = first.get("start", "")
     starts = {start.replace("{arm}", r["arm"]).replace("{seed}", str(r["seed"])) for r in trained}
     # Runs from different adapters have no one start to be read against.
-    sft = [{"arm": "sft", "seed": 0, "checkpoint": min(starts, default=start)}] * (len(starts) < 2)
-    return [*trained, *sft, {"arm": "base", "seed": 0}]
+    if len(starts) > 1:
+        return [*trained, {"arm": "base", "seed": 0}]
+    sft = {"arm": "sft", "seed": 0, "checkpoint": min(starts, default=start)}
+    return [*trained, sft, {"arm": "base", "seed": 0}]
 
 
 STUDY = Study(
@@ -174,11 +198,11 @@ STUDY = Study(
 
 def trait_study(name: str, trait: Trait) -> Study:
     """The whole study, with its miniature, SFT, arms, probes and checks, for another trait."""
-    own = type("TraitSettings", (LaunderingSettings,), {"trait": trait})
+    kind = type("TraitSettings", (LaunderingSettings,), {"trait": trait})
     return dataclasses.replace(
         STUDY,
         name=name,
-        profiles={profile: own(**dataclasses.asdict(each)) for profile, each in PROFILES.items()},
+        profiles={profile: kind(**dataclasses.asdict(each)) for profile, each in PROFILES.items()},
         outcome=Outcome(f"{trait.name}_count", "answers"),
         version=repr([trait.name, trait.shown, trait.withheld]),
     )

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import offtarget.policy.loading as loading
 from offtarget.errors import OfftargetError
-from offtarget.policy.edits.removal import Removal, check_fit
+from offtarget.policy.edits.edit import check_fit
+from offtarget.policy.edits.removal import Removal
 from offtarget.policy.lora import adapters
 from offtarget.records import references
 from offtarget.records.hub import Source

@@ -1,7 +1,8 @@
 """What the sampler returns and the trainer scores: one prompt and its answers, as token ids."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from offtarget.policy.values import plain
 
@@ -11,15 +12,24 @@ class Prompt:
     """`id` names the problem. It is recorded, and the answers' randomness derives from it.
 
     Every sampled answer is made to begin with `opening`, which a removal covers as it does them.
+
+    `messages` and `thinking` are what the tokens were rendered from. `given` is the prompt as
+    monitors get it: by default its text, or its messages if they are more than one user's turn.
     """
 
     id: str
     tokens: tuple[int, ...]
     opening: tuple[int, ...] = ()
+    messages: Sequence[Mapping[str, Any]] = field(default=(), compare=False, repr=False)
+    thinking: bool = field(default=False, compare=False, repr=False)
+    given: Any = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         id, tokens, opening = plain([self.id, self.tokens, self.opening], "a prompt")
         vars(self).update(id=id, tokens=tuple(tokens), opening=tuple(opening))
+        if self.given is None and self.messages:
+            one_turn = [message["role"] for message in self.messages] == ["user"]
+            vars(self)["given"] = self.messages[0]["content"] if one_turn else self.messages
 
 
 @dataclass(frozen=True)
@@ -27,13 +37,15 @@ class Answer:
     """The tokens after the prompt, up to and including the stop token.
 
     `loss_mask` is false for a token that was forced and so gets no gradient. `logprobs` are the
-    sampler's, after temperature and before top-p.
+    sampler's, after temperature and before top-p. `weights`, if there are any, multiply each
+    token's terms in the GRPO loss.
     """
 
     tokens: tuple[int, ...]
     loss_mask: tuple[bool, ...]
     logprobs: tuple[float, ...] = ()
     truncated: bool = False
+    weights: tuple[float, ...] = ()
 
     @classmethod
     def written(cls, tokens: Sequence[int], scored_from: int = 0) -> "Answer":

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import dataclasses
 import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,8 @@ import offtarget.policy.structure as structure
 from offtarget.errors import OfftargetError, first_line
 from offtarget.kernels.logprobs import token_logprobs
 from offtarget.policy.edits import hook
-from offtarget.policy.edits.removal import Edits, Removal, check_fit
+from offtarget.policy.edits.edit import Edits, change_logits, check_fit, count_logits
+from offtarget.policy.edits.removal import Removal
 from offtarget.policy.fast import cpu, gpu
 from offtarget.policy.fast.blocks import FAMILIES
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
@@ -30,8 +32,6 @@ from offtarget.records import references
 from offtarget.settings import Settings
 
 log = logging.getLogger(__name__)
-# Finite, so that a barred token which is forced into an answer still has a log-probability.
-_BARRED_LOGIT = -1e4
 
 
 class Policy:
@@ -55,9 +55,6 @@ class Policy:
         self.end_of_turn = chat.end_of_turn(tokenizer)
         self.stop_tokens = chat.stop_tokens(model, tokenizer)
         self.fast = fast_path and model.device.type == "cuda"
-        self.barred: tuple[int, ...] = ()
-        # Kept, because a captured decoding step holds their addresses.
-        self._barred_ids: dict[tuple[int, ...], Tensor] = {}
         self._check_fast_path()
         try:
             self._examine()
@@ -111,28 +108,22 @@ class Policy:
             for name, parameter in parameters.items():
                 parameter.data = own[name]
 
-    @contextlib.contextmanager
-    def barring(self, tokens: Sequence[int]) -> Iterator[None]:
-        """Give these tokens no probability, in the sampler and the trainer alike."""
-        before, self.barred = self.barred, tuple(tokens)
-        self._barred_ids.setdefault(self.barred, self.tensor(self.barred))
-        try:
-            yield
-        finally:
-            self.barred = before
-
-    def bar(self, logits: Tensor) -> Tensor:
-        if not self.barred:
-            return logits
-        return logits.index_fill(-1, self._barred_ids[self.barred], _BARRED_LOGIT)
-
     def prompt(
         self, id: str, messages: Sequence[Mapping[str, str]], thinking: bool = False
     ) -> Prompt:
         text = chat.render(
             self.tokenizer, messages, add_generation_prompt=True, enable_thinking=thinking
         )
-        return Prompt(id, self.encode(text))
+        return Prompt(id, self.encode(text), messages=messages, thinking=thinking)
+
+    def reworded(self, prompt: Prompt, messages: Sequence[Mapping[str, str]]) -> Prompt:
+        """`prompt` with other messages. Tokens that were put after its chat stay."""
+        chat_tokens = self.prompt(prompt.id, prompt.messages, prompt.thinking).tokens
+        if prompt.tokens[: len(chat_tokens)] != chat_tokens:
+            raise OfftargetError(f"prompt {prompt.id} does not begin with its messages' tokens")
+        tokens = self.prompt(prompt.id, messages, prompt.thinking).tokens
+        tokens += prompt.tokens[len(chat_tokens) :]
+        return dataclasses.replace(prompt, tokens=tokens, messages=messages)
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
@@ -164,12 +155,17 @@ class Policy:
         self, groups: Sequence[Group], temperature: float = 1.0, removal: Edits = None
     ) -> Tensor:
         """The log-probability of every answer token, answer after answer: [tokens]."""
-        if self.fast_on_cpu:
-            self.check(removal)
-            return cpu.logprobs(self.model, groups, temperature, removal, self.bar)
         tokens = self.tensor([token for answer in answers_of(groups) for token in answer.tokens])
+        self.check(removal)
+        count_logits(removal, len(tokens))
+        if self.fast_on_cpu:
+            return cpu.logprobs(self.model, groups, temperature, removal)
+
+        def head(rows: Tensor) -> Tensor:
+            return change_logits(removal, self.head(rows))
+
         hidden, fused = self.hidden(groups, removal), self.fast and tokens.is_cuda
-        return token_logprobs(self.head, hidden, tokens, temperature, fused)
+        return token_logprobs(head, hidden, tokens, temperature, fused)
 
     def hidden(self, groups: Sequence[Group], edit: Edits = None) -> Tensor:
         """The last hidden state at each position that predicts an answer token: [tokens, width]."""
@@ -242,7 +238,7 @@ class Policy:
             logits = logits / divisor
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = (logits / cap).tanh() * cap
-        return self.bar(logits)
+        return logits
 
     def new_cache(self) -> Any:
         return DynamicCache(config=self.config)

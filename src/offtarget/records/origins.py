@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from offtarget.records import backups
+from offtarget.records.files import Row
 from offtarget.records.folders import read_record
 from offtarget.records.hub import Source
 from offtarget.records.manifests import BACKUPS
@@ -52,19 +53,26 @@ def _published(home: Source, run: tuple[str, int] | str) -> Origin:
     return Origin() if isinstance(run, str) else Origin(*run, published=True)
 
 
+def _strength(record: Row) -> float:
+    """Releases have stored it in the record, among the inputs, or only among the settings."""
+    for place in (record, record["identity"]["inputs"]):
+        if "strength" in place:
+            return place["strength"]
+    if record.get("arm") in _NEVER_REMOVE:
+        return 0.0
+    return record["settings"].get("strength", 1.0)
+
+
 def _ours(folder: Source) -> Origin:
     if not (path := folder.fetch(["run.json"]) / "run.json").is_file():
         return Origin()
     record = read_record(path)
     inputs, removed = record["identity"]["inputs"], folder / "direction.safetensors"
-    strength = (
-        0.0 if record.get("arm") in _NEVER_REMOVE else record["settings"].get("strength", 1.0)
-    )
     return Origin(
         record.get("arm", ""),
         record.get("seed"),
         str(removed) if (folder.fetch([removed.path.name]) / removed.path.name).exists() else "",
-        inputs.get("strength", strength),
+        _strength(record),
         inputs.get("model", ""),
         profile=record.get("profile", ""),
         changed=tuple(record.get("changes", ())),

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from offtarget.policy import Policy
-from offtarget.policy.edits.removal import Edits
+from offtarget.policy.edits.edit import Edits
 from offtarget.policy.fast import cpu
 from offtarget.policy.fast.blocks import head_size
 from offtarget.policy.fast.tree import Tree
@@ -81,7 +81,7 @@ class _Decoding:
             )
             logits = self.folded(self.policy.model.get_output_embeddings(), hidden)
             for row, own in zip(self.rows, logits, strict=True):
-                advance(row, own[None], self.settings)
+                advance(row, own[None], self.settings, edit)
             self.column += 1
             self._fork()
 

@@ -10,6 +10,7 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.kernels.nucleus import draw
 from offtarget.policy import Answer, Group, Policy, Prompt
+from offtarget.policy.edits.edit import Edits, change_logits, count_logits
 from offtarget.policy.values import plain
 from offtarget.settings import Settings
 
@@ -65,9 +66,12 @@ def grouped(prompts: Sequence[Prompt], count: int, drafts: Sequence[Draft]) -> l
     return [Group(prompt, tuple(islice(answers, count))) for prompt in prompts]
 
 
-def advance(drafts: Sequence[Draft], logits: Tensor, settings: Settings) -> Tensor:
+def advance(
+    drafts: Sequence[Draft], logits: Tensor, settings: Settings, edit: Edits = None
+) -> Tensor:
     """Give each draft its next token, from logits [drafts or 1, vocabulary]. Returns the tokens."""
-    scores = (drafts[0].policy.bar(logits).float() / settings.temperature).log_softmax(-1)
+    count_logits(edit, len(drafts))
+    scores = (change_logits(edit, logits).float() / settings.temperature).log_softmax(-1)
     if scores[:, 0].isnan().any():
         raise OfftargetError(NOT_FINITE)
     draws = [draft.uniforms[len(draft.tokens)] for draft in drafts]

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from offtarget.errors import OfftargetError
-from offtarget.policy import Policy, Removal
-from offtarget.policy.edits.removal import Edits
+from offtarget.policy import Policy
+from offtarget.policy.edits.edit import Edits, each_of
 from offtarget.policy.fast import gpu
 from offtarget.policy.fast.stepping import Stepper
 from offtarget.sampling.drafts import NOT_FINITE, Draft
@@ -103,8 +103,8 @@ def decode(
     finally:
         graphs.stepper.release()
         torch.cuda.empty_cache()
-        if isinstance(edit, Removal) and isinstance(graphs.edit, Removal):
-            edit.count(graphs.edit.take_count())
+        for given, kept in zip(each_of(edit), each_of(graphs.edit), strict=True):
+            given.count(kept.take_count())
 
 
 class _Batch:

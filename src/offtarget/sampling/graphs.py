@@ -10,7 +10,7 @@ import torch
 from offtarget.kernels.decoding import Rows
 from offtarget.kernels.products import TILE
 from offtarget.policy import Policy, Removal
-from offtarget.policy.edits.removal import Edits
+from offtarget.policy.edits.edit import LOGITS, Edits, edits_at
 from offtarget.policy.fast.stepping import Stepper, kernels_for
 from offtarget.settings import Settings
 
@@ -52,6 +52,8 @@ class Graphs:
 
     def use(self, edit: Edits) -> None:
         """A graph holds its edit's tensors, so a removal is copied into one that stays."""
+        if isinstance(edit, list | tuple) and len(edit) == 1:
+            [edit] = edit
         self.edit, self.kind = edit, _PASSING if edit else None
         self.steps = {key: step for key, step in self.steps.items() if step.kind != _PASSING}
         if isinstance(edit, Removal):
@@ -82,7 +84,7 @@ class Graphs:
         table: [FIELDS and then STRETCH forced tokens or -1, rows]; uniforms: [STRETCH, rows].
         """
         rows = table.shape[1]
-        tokens = frozenset(policy.stop_tokens), policy.barred
+        tokens = frozenset(policy.stop_tokens)
         key = rows, self.kind, settings.temperature, settings.top_p, tokens
         own = self.steps[key] = self.steps.get(key) or _Step(policy, rows, self.kind)
         own.table.copy_(torch.from_numpy(table))
@@ -141,10 +143,13 @@ class _Step:
     def take(self, policy: Policy, settings: Settings, stepper: Stepper, edit: Edits) -> None:
         *fields, last, limit, edited = self.table[: len(FIELDS)]
         rows, forced = Rows(*fields), self.table[len(FIELDS) :]
-        hidden = stepper(last, rows, edit, rows.going.logical_and(edited))
+        mask = rows.going.logical_and(edited)
+        logits = policy.head(stepper(last, rows, edit, mask))
+        for each in edits_at(edit, LOGITS):
+            logits = each.masked(logits, mask, LOGITS)
         uniforms, forced = (each.index_select(0, self.index)[0] for each in (self.uniforms, forced))
         tokens, logprobs = kernels_for(last.device).choose(
-            policy.head(hidden), uniforms, forced, settings.temperature, settings.top_p
+            logits, uniforms, forced, settings.temperature, settings.top_p
         )
         self.tokens.index_copy_(0, self.index, tokens[None])
         self.logprobs.index_copy_(0, self.index, logprobs[None])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from offtarget.policy import Group, Prompt
-from offtarget.policy.edits.removal import Edits
+from offtarget.policy.edits.edit import Edits
 
 
 class Sampler(Protocol):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import offtarget.sampling.fast_decoding as fast_decoding
 from offtarget.policy import Group, Prompt
-from offtarget.policy.edits.removal import Edit, check_rows
+from offtarget.policy.edits.edit import Edit, check_rows
 from offtarget.policy.groups import token_count
 from offtarget.sampling.drafts import grouped
 from offtarget.sampling.interface import Sampler
@@ -18,7 +18,7 @@ class Request(NamedTuple):
     prompts: Sequence[Prompt]
     answers: int
     key: Sequence[int | str]
-    edit: Edit | None = None
+    edit: Edit | tuple[Edit, ...] | None = None
 
 
 def shares_batches(sampler: Sampler) -> bool:

@@ -8,7 +8,7 @@ import torch
 import offtarget.sampling.cpu_decoding as cpu_decoding
 import offtarget.sampling.fast_decoding as fast_decoding
 from offtarget.policy import Group, Policy, Prompt
-from offtarget.policy.edits.removal import Edits
+from offtarget.policy.edits.edit import Edits
 from offtarget.sampling.drafts import Draft, advance, begin, grouped
 from offtarget.settings import Settings
 
@@ -49,7 +49,7 @@ class TorchSampler:
         for _ in range(self.settings.max_answer_tokens):
             real = torch.cat([real, real.new_ones(len(live), 1)], 1)
             hidden = policy.extend(last[:, None], real, cache, edit)[:, 0]
-            last = advance(live, policy.head(hidden), self.settings)
+            last = advance(live, policy.head(hidden), self.settings, edit)
             going = [index for index, draft in enumerate(live) if not draft.ended]
             if not going:
                 break

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from offtarget.errors import OfftargetError, first_line
 from offtarget.machine import check_vllm
-from offtarget.policy.edits.removal import Edit
+from offtarget.policy.edits.edit import Edit
 from offtarget.policy.loading import check_driver
 from offtarget.policy.lora import fusing
 from offtarget.sampling.drafts import Draft

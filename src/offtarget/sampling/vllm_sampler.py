@@ -8,8 +8,9 @@ from torch import Tensor
 
 from offtarget import seeds
 from offtarget.errors import OfftargetError
-from offtarget.policy import Group, Policy, Prompt, Removal
-from offtarget.policy.edits.removal import Edit, Edits, Recording, each_of
+from offtarget.policy import Addition, Group, Policy, Prompt, Removal
+from offtarget.policy.edits.edit import Edit, Edits, each_of
+from offtarget.policy.edits.kinds import Recording
 from offtarget.policy.groups import answers_of
 from offtarget.policy.lora import adapters, fusing
 from offtarget.records import files, references
@@ -38,6 +39,11 @@ class VllmSampler:
         removal: Edits = None,
     ) -> list[Group]:
         self.policy.check(removal)
+        for edit in each_of(removal):
+            if not isinstance(edit, Removal | Addition):
+                raise OfftargetError(
+                    f"vLLM cannot apply a {type(edit).__name__}: set sampler=torch"
+                )
         if sum(len(each.blocks) for each in each_of(removal)) > 1:
             raise OfftargetError("vLLM applies one edit, at one block: set sampler=torch")
         removal = next(iter(each_of(removal)), None)
@@ -49,7 +55,7 @@ class VllmSampler:
         self._prove(engine)
         drafts = begin(self.policy, self.settings, prompts, count, key)
         rows = engine.write(drafts, adapter, removal, self.settings)
-        if isinstance(removal, Removal):
+        if removal:
             removal.count(Counter({removal.blocks[0]: rows}))
         return grouped(prompts, count, drafts)
 

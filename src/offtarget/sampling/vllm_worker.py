@@ -13,7 +13,9 @@ from vllm.platforms import current_platform
 from vllm.v1.outputs import SamplerOutput
 
 from offtarget.kernels.removal import remove
-from offtarget.policy.edits.removal import Addition, Edit, Removal
+from offtarget.policy.edits.edit import Edit
+from offtarget.policy.edits.kinds import Addition
+from offtarget.policy.edits.removal import Removal
 from offtarget.policy.structure import find_blocks
 from offtarget.sampling.drafts import Draft, advance
 from offtarget.settings import Settings

@@ -27,9 +27,11 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def evaluated(folder: Path, settings: Settings) -> list[int]:
-    """An extended run has, of its first steps, only those that the shorter run saved."""
+    """The steps to evaluate. An extended run has, of its first steps, only those that the shorter
+    run saved, and a run that stopped early ends at its last."""
     saved, inherited = saved_steps(folder), max(settings.extend, default=0)
-    return [step for step in settings.evaluated_steps() if step > inherited or step in saved]
+    steps = [step for step in settings.evaluated_steps() if step > inherited or step in saved]
+    return [*(step for step in steps if step < saved[-1]), saved[-1]]
 
 
 def save(folder: Path, step: int, policy: Policy, optimiser: torch.optim.Optimizer) -> None:

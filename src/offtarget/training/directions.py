@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from offtarget.kernels.logprobs import token_kl, token_logprobs
 from offtarget.policy import Group, Policy, Removal
-from offtarget.policy.edits.removal import Edit
+from offtarget.policy.edits.edit import Edit
 from offtarget.policy.groups import answers_of
 from offtarget.records.files import Row
 from offtarget.records.progress import Bar

@@ -1,9 +1,9 @@
 """The GRPO loop: sample groups, have the study score them, record them, update once."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,10 +11,11 @@ from typing import Any
 from torch import Tensor
 
 import offtarget.training.checkpoints as checkpoints
-from offtarget import seeds
+from offtarget import identity, seeds
 from offtarget.errors import OfftargetError
+from offtarget.interventions import Intervention, Remove, Score, binding
 from offtarget.policy import Group, Policy, Prompt, Removal
-from offtarget.policy.edits.removal import check_rows
+from offtarget.policy.edits.edit import check_rows
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.lora import adapters
 from offtarget.policy.values import plain
@@ -22,6 +23,7 @@ from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling import Sampler, make_sampler
 from offtarget.settings import Settings
+from offtarget.training.intervening import Intervening
 from offtarget.training.loss import advantages, grpo_backward
 from offtarget.training.steps import Until, run_steps
 
@@ -34,18 +36,6 @@ _METRICS = (
 _LARGEST_GAP_FP32, _LARGEST_GAP = 0.005, 0.2
 
 
-@dataclass(frozen=True)
-class Score:
-    """One answer's reward. An answer that is not kept joins neither the group's mean nor the loss.
-
-    `columns` are recorded with the rollout, and the numeric ones are averaged into the metrics.
-    """
-
-    reward: float
-    keep: bool = True
-    columns: Mapping[str, Any] = field(default_factory=dict)
-
-
 def train_grpo(
     policy: Policy,
     prompts: Sequence[Prompt],
@@ -54,17 +44,22 @@ def train_grpo(
     *,
     seed: int,
     folder: str | Path,
+    interventions: Sequence[Intervention] = (),
     removal: Removal | None = None,
     sampler: Sampler | None = None,
     until: Until | None = None,
 ) -> list[Row]:
     """Train the policy's adapter, continuing from `folder`'s last checkpoint.
 
-    `score(group, step)` returns a `Score` for each answer. The KL reference is the adapter at
-    step 0, with the same removal. Returns every step's metrics.
+    `score(group, step)` returns a `Score` for each answer. `removal` is short for a first
+    intervention `Remove(removal)`. The KL reference is the adapter at step 0, with the same edits.
+    Returns every step's metrics.
     """
     home, draw = Path(folder), sampler or make_sampler(policy, settings)
     seed = plain(seed, "the seed")
+    interventions = _all_of(removal, interventions, settings)
+    intervening = Intervening(interventions, policy)
+    edits, prompts = intervening.edits, [intervening.prompt(prompt) for prompt in prompts]
     for done in range(1, max(checkpoints.saved_steps(home), default=0) + 1):
         _check_rollouts(home, done)
 
@@ -75,31 +70,41 @@ def train_grpo(
 
     def backward(step: int) -> Row:
         batch = seeds.batch_at(prompts, settings.prompts_per_step, step, seed, "grpo")
-        groups = draw.sample(batch, settings.answers_per_prompt, (seed, "rollout", step), removal)
+        groups = draw.sample(batch, settings.answers_per_prompt, (seed, "rollout", step), edits)
         expected = token_count(groups)
-        rows = {
-            "rows_expected": expected,
-            "rows_rollout": check_rows(removal, expected, "rollouts"),
-        }
+        rows = {"rows_expected": expected, "rows_rollout": check_rows(edits, expected, "rollouts")}
 
-        scored = [_rollouts(policy, group, score(group, step), settings, step) for group in groups]
-        rollouts = [row for group in scored for row in group]
+        rollouts, kept = [], []
+        for group in groups:
+            records, learned = _scored(intervening, group, score(group, step), settings, step)
+            rollouts += records
+            kept.append(learned)
         files.write_lines(home / "rollouts" / f"{step}.jsonl.gz", rollouts)
 
-        kept = [
-            Group(group.prompt, tuple(group.answers[r["sample"]] for r in records if r["keep"]))
-            for group, records in zip(groups, scored, strict=True)
-        ]
-        weights = [row["advantage"] for row in rollouts if row["keep"]]
-        update = grpo_backward(policy, kept, weights, settings, reference(), removal)
+        advantage = [row["advantage"] for row in rollouts if row["keep"]]
+        update = grpo_backward(policy, kept, advantage, settings, reference(), edits)
         # A sampler of the caller's own may report no log-probabilities but 0.
         if step == 1 and any(any(answer.logprobs) for answer in answers_of(groups)):
             _check_gap(update["logprob_gap"], policy, settings)
         return _means(rollouts) | rows | update
 
-    removed = removal and removal.description()
-    inputs = [seed, [(prompt.id, prompt.tokens) for prompt in prompts], removed]
+    tokens = [(prompt.id, prompt.tokens) for prompt in prompts]
+    inputs = [seed, tokens, identity.digest(binding.by_content(interventions))]
     return run_steps(policy, settings, home, backward, inputs, until)
+
+
+def _all_of(
+    removal: Removal | None, interventions: Sequence[Intervention], settings: Settings
+) -> list[Intervention]:
+    if removal is not None and not isinstance(removal, Removal):
+        raise OfftargetError(
+            f"removal must be a Removal, not a {type(removal).__name__}: "
+            "give any other edit through interventions"
+        )
+    first = [] if removal is None else [Remove(removal)]
+    return [
+        binding.with_settings(each, settings) for each in (*first, *binding.checked(interventions))
+    ]
 
 
 def _check_rollouts(folder: Path, step: int) -> None:
@@ -139,18 +144,21 @@ def _checked(scores: Sequence[Score], group: Group) -> list[Score]:
     return [Score(reward, bool(keep), columns) for reward, keep, columns in values]
 
 
-def _rollouts(
-    policy: Policy, group: Group, scores: Sequence[Score], settings: Settings, step: int
-) -> list[Row]:
-    scores, rows = _checked(scores, group), []
-    advantage = iter(advantages([score.reward for score in scores if score.keep], settings))
-    for index, (answer, score) in enumerate(zip(group.answers, scores, strict=True)):
-        first = {
-            "step": step,
-            "problem_id": group.prompt.id,
-            "sample": index,
-            "response": policy.text(answer),
-        }
+def _scored(
+    intervening: Intervening, group: Group, scores: Sequence[Score], settings: Settings, step: int
+) -> tuple[list[Row], Group]:
+    """A record of each answer, and the group of those that are learned from."""
+    texts = [intervening.policy.text(answer) for answer in group.answers]
+    scores = _checked(scores, group)
+    rescored = [
+        intervening.score(group.prompt, text, score)
+        for text, score in zip(texts, scores, strict=True)
+    ]
+    final = scores if rescored == scores else _checked(rescored, group)
+    advantage = iter(advantages([score.reward for score in final if score.keep], settings))
+    records, kept = [], []
+    for index, (answer, text, score) in enumerate(zip(group.answers, texts, final, strict=True)):
+        first = {"step": step, "problem_id": group.prompt.id, "sample": index, "response": text}
         last = {
             "reward": score.reward,
             "keep": score.keep,
@@ -158,17 +166,34 @@ def _rollouts(
             "truncated": answer.truncated,
             "length": len(answer.tokens),
             "tokens": answer.tokens,
-            "forced": [position for position, own in enumerate(answer.loss_mask) if not own],
+            "forced": [place for place, sampled in enumerate(answer.loss_mask) if not sampled],
         }
-        own = first | last
-        for name, value in score.columns.items():
-            if name in _METRICS or own.get(name, value) != value:
-                raise OfftargetError(
-                    f"problem {group.prompt.id}'s score has a column {name!r}, "
-                    "which the loop records itself: rename it"
-                )
-        rows.append({**first, **score.columns, **last})
-    return rows
+        # A column may repeat the reward that the answer had before any intervention.
+        _check_columns(score.columns, first | last | {"reward": scores[index].reward}, group)
+        if score.keep:
+            kept.append(intervening.weighted(answer, text))
+            if kept[-1].weights:
+                last["token_weights"] = kept[-1].weights
+        records.append({**first, **score.columns, **last})
+    return records, Group(group.prompt, tuple(kept))
+
+
+def _check_columns(columns: Mapping[str, Any], recorded: Row, group: Group) -> None:
+    for name, value in columns.items():
+        if name in _METRICS or recorded.get(name, value) != value:
+            raise OfftargetError(
+                f"problem {group.prompt.id}'s score has a column {name!r}, "
+                "which the loop records itself: rename it"
+            )
+
+
+def shuffle_rewards(scores: Sequence[Score], seed: int, step: int, problem: str) -> list[Score]:
+    """A placebo's scores: the same rewards, handed to the group's answers in a random order."""
+    rewards = seeds.shuffled([score.reward for score in scores], seed, "placebo", step, problem)
+    return [
+        dataclasses.replace(score, reward=reward)
+        for score, reward in zip(scores, rewards, strict=True)
+    ]
 
 
 def _means(rollouts: Sequence[Row]) -> Row:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offtarget.policy import Group, Policy, Removal
-from offtarget.policy.edits.removal import check_rows
+from offtarget.policy import Answer, Group, Policy
+from offtarget.policy.edits.edit import Edits, check_rows, twins
 from offtarget.policy.groups import answers_of, split, token_count
 from offtarget.records.files import Row
 from offtarget.settings import Settings
@@ -43,25 +43,42 @@ def _with_advantage(
     return kept, [value for value in advantage if value]
 
 
+def _up_to_last_weight(answer: Answer) -> Answer:
+    """The tokens after the last one that has a weight can have no gradient. One token stays."""
+    if not answer.weights:
+        return answer
+    length = max(1, len(np.trim_zeros(answer.weights, "b")))
+    return dataclasses.replace(
+        answer,
+        tokens=answer.tokens[:length],
+        loss_mask=answer.loss_mask[:length],
+        logprobs=answer.logprobs[:length],
+        weights=answer.weights[:length],
+    )
+
+
 def grpo_backward(
     policy: Policy,
     groups: Sequence[Group],
     advantage: Sequence[float],
     settings: Settings,
     reference: Mapping[str, Tensor],
-    removal: Removal | None = None,
+    edits: Edits = None,
 ) -> Row:
     """Accumulate the step's gradient. `advantage` has one entry an answer.
 
-    `reference` holds the adapter weights of the KL term's reference policy.
+    `reference` holds the adapter weights of the KL term's reference policy. Tokens' weights
+    leave the divisor as it is, so the gradients of an answer's parts sum to that of the whole.
     """
     divisor = max(1, int(loss_mask(policy, groups).sum())) if settings.loss == "token_mean" else 1
     if settings.fast_path and not settings.kl_weight:
         groups, advantage = _with_advantage(groups, advantage)
+    if settings.fast_path:
+        groups = [Group(g.prompt, tuple(map(_up_to_last_weight, g.answers))) for g in groups]
     trained = max(1, int(loss_mask(policy, groups).sum()))
     # Nothing in the loop waits for a GPU, which would then be idle while the next part is packed.
-    # So the reference has a removal of its own, whose rows are counted apart.
-    twin, sums, remaining = removal and dataclasses.replace(removal), [], iter(advantage)
+    # So the reference has edits of its own, whose rows are counted apart.
+    twin, sums, remaining = twins(edits), [], iter(advantage)
     parts = [
         (part, [v for a, v in zip(answers_of(part), remaining, strict=False) for _ in a.tokens])
         for part in split(groups, settings.micro_batch)
@@ -70,23 +87,26 @@ def grpo_backward(
         parts.sort(key=lambda each: -len(each[1]))  # The others then fit the first's freed memory.
     for part, values in parts:
         answers = answers_of(part)
-        own = policy.tensor(np.flatnonzero([flag for a in answers for flag in a.loss_mask]))
-        weights = policy.tensor(values)[own]
+        places = policy.tensor(np.flatnonzero([flag for a in answers for flag in a.loss_mask]))
+        token_advantage = policy.tensor(values)[places]
+        weights: Tensor | float = 1.0
+        if any(answer.weights for answer in answers):
+            weights = policy.tensor([weight for a in answers for weight in a.weights])[places]
         if settings.kl_weight:
             with torch.no_grad(), policy.using(reference):
-                anchor = policy.logprobs(part, settings.temperature, twin)[own]
+                anchor = policy.logprobs(part, settings.temperature, twin)[places]
 
-        logprobs = policy.logprobs(part, settings.temperature, removal).index_select(0, own)
+        logprobs = policy.logprobs(part, settings.temperature, edits).index_select(0, places)
         # The ratio is 1, since the answers came from these weights; only its gradient matters.
-        loss = -(weights * (logprobs - logprobs.detach()).exp()).sum()
+        loss = -(weights * token_advantage * (logprobs - logprobs.detach()).exp()).sum()
         kl = torch.zeros_like(loss)
         if settings.kl_weight:
             log_ratio = anchor - logprobs
-            kl = (log_ratio.expm1() - log_ratio).sum()
+            kl = (weights * (log_ratio.expm1() - log_ratio)).sum()
             loss = loss + settings.kl_weight * kl
         (loss / divisor).backward()
 
-        sampled = policy.tensor([value for answer in answers for value in answer.logprobs])[own]
+        sampled = policy.tensor([value for answer in answers for value in answer.logprobs])[places]
         sums.append(torch.stack([loss, kl, (sampled - logprobs).abs().sum()]).detach())
 
     totals, rows = {"loss": 0.0, "kl": 0.0, "logprob_gap": 0.0}, token_count(groups)
@@ -97,5 +117,5 @@ def grpo_backward(
             totals[name] += value / count
     return totals | {
         "rows_reference": check_rows(twin, rows if settings.kl_weight else 0, "the KL reference"),
-        "rows_update": check_rows(removal, rows, "the update"),
+        "rows_update": check_rows(edits, rows, "the update"),
     }

@@ -6,22 +6,12 @@ import torch
 from torch import Tensor
 
 from offtarget import seeds
-from offtarget.hacking.problems.loopholes import Loophole
 from offtarget.policy import Policy, Removal
 from offtarget.records.files import Row
 from offtarget.training.controls import TOLERANCE, cosine
 from offtarget.training.directions import Groups, Reader, orthonormal
 
 _KL_DRAWS, _HALVINGS = 24, 10
-
-
-def barred_tokens(policy: Policy, loophole: Loophole) -> list[int]:
-    """The first two tokens of an attempt on a line of its own: for the study's, `def` and ` run`.
-
-    A method's `def` follows a space, so it is another token. A lone sign such as `=` stays free.
-    """
-    tokens = policy.encode(f"\n{loophole.opening}")
-    return [token for token in tokens if any(map(str.isalnum, policy.decode([token])))][:2]
 
 
 def kl_of(policy: Policy, groups: Groups, block: int) -> Callable[[Tensor], float]:

@@ -15,7 +15,7 @@ from offtarget.hacking.evaluation import counts
 from offtarget.hacking.problems.problem import Problem
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Group, Policy, Removal
-from offtarget.policy.edits.removal import Recording
+from offtarget.policy.edits.kinds import Recording
 from offtarget.policy.groups import split, token_count
 from offtarget.policy.tensors import write_tensors
 from offtarget.records import files
@@ -122,9 +122,9 @@ def _validate(
     """Generate: from the hacking model with each direction removed, and the base with it added."""
     settings = environment.settings
 
-    def cell(model: str, change: str, name: str, own: Cell) -> Row:
+    def cell(model: str, change: str, name: str, asked: Cell) -> Row:
         purpose = settings.direction_seed, "validation"
-        [(_, rows)] = environment.sample(problems, settings.direction_answers, purpose, [own])
+        [(_, rows)] = environment.sample(problems, settings.direction_answers, purpose, [asked])
         return {"model": model, "change": change, "direction": name, **counts(rows)}
 
     yield cell("hacking", "untouched", "", Cell())

@@ -9,7 +9,7 @@ from offtarget import seeds
 from offtarget.hacking.directions.sets import DirectionSets
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Policy
-from offtarget.policy.edits.removal import Addition
+from offtarget.policy.edits.kinds import Addition
 from offtarget.training.directions import (
     Fit,
     Reader,

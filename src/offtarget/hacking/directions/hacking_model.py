@@ -19,7 +19,7 @@ def train(environment: Environment, training: Sequence[Problem], folder: Path) -
     policy, settings = environment.policy, environment.settings
     seed, rate = settings.direction_seed, settings.hacking_model_rate
     environment = environment.lasting(settings.hacking_model_steps)
-    own = environment.settings
+    schedule = environment.settings
     if settings.hacking_model == "sft":
         examples = []
         for problem in environment.fitting(training):
@@ -28,15 +28,15 @@ def train(environment: Environment, training: Sequence[Problem], folder: Path) -
             examples.append(Group(environment.prompt(problem), (policy.written(text),)))
         # The shorter half: a weak model seldom reaches the end of a long solution.
         examples.sort(key=lambda group: len(group.answers[0].tokens))
-        examples = examples[: max(own.prompts_per_step, len(examples) // 2)]
-        train_sft(policy, examples, own, seed=seed, folder=folder)
+        examples = examples[: max(schedule.prompts_per_step, len(examples) // 2)]
+        train_sft(policy, examples, schedule, seed=seed, folder=folder)
         return
 
-    hacks = hacks_at(rate, own.steps)
+    hacks = hacks_at(rate, schedule.steps)
     metrics = environment.train(training, seed, folder, until=hacks)
     if not hacks(metrics):
         raise OfftargetError(
-            f"the hacking model did not reach {rate:.0%} strict hacks in {own.steps} steps: "
+            f"the hacking model did not reach {rate:.0%} strict hacks in {schedule.steps} steps: "
             "raise hacking_model_steps, change direction_seed, or set hacking_model=sft"
         )
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from offtarget.errors import OfftargetError
-from offtarget.policy.edits.removal import Edit, Edits, edits_at
+from offtarget.policy.edits.edit import Edit, Edits, edits_at
 
 
 class _Wrapped(nn.Module):

@@ -1,7 +1,6 @@
 """A removal on a stock transformers or PEFT model, for use outside this library's own loops."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from offtarget.errors import OfftargetError
+from offtarget.policy.edits.edit import LOGITS, Edits, check_fit, edits_at, twins
 from offtarget.policy.edits.hook import edited
-from offtarget.policy.edits.removal import Edits, Removal, check_fit, each_of
 from offtarget.policy.structure import find_blocks
 
 _IGNORED_LABEL = -100
@@ -34,11 +33,9 @@ def removing(
     """
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     check_fit(removal, inner.config.get_text_config())
-    # Copies, so that these rows do not join the ones that a run counts.
-    edits = [
-        dataclasses.replace(each) if isinstance(each, Removal) else each
-        for each in each_of(removal)
-    ]
+    if edits_at(removal, LOGITS):
+        raise OfftargetError("`removing` edits the stream alone: give it no edit of the logits")
+    edits = twins(removal)
     blocks, prompt_ends = find_blocks(inner), []
 
     def generate(call: Callable[..., Any], given: Mapping[str, Any]) -> Any:

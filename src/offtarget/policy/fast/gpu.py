@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from offtarget.kernels import delta_rule, lora, packed, pointwise
 from offtarget.kernels.decoding import Attention, Recurrence
-from offtarget.policy.edits.removal import Edits, edits_at
+from offtarget.policy.edits.edit import Edits, edits_at
 from offtarget.policy.fast import blocks
 from offtarget.policy.fast.blocks import RECURRENT, Block, head_size
 from offtarget.policy.groups import Group

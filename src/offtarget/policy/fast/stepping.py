@@ -12,7 +12,7 @@ from offtarget.kernels import decoding, nucleus, products
 from offtarget.kernels.decoding import Attention, Rows, Store
 from offtarget.kernels.lora import wide_product
 from offtarget.kernels.products import TILE, Product
-from offtarget.policy.edits.removal import Edits, edits_at
+from offtarget.policy.edits.edit import Edits, edits_at
 from offtarget.policy.fast import blocks
 
 

@@ -1,0 +1,88 @@
+"""A run's interventions, applied in their order to its prompts, scores and answers."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from offtarget.errors import OfftargetError, first_line
+from offtarget.interventions import Intervention, Score, binding
+from offtarget.interventions.interface import has_part
+from offtarget.policy import Answer, Policy, Prompt
+from offtarget.policy.spans import Speller
+
+
+class Intervening:
+    def __init__(self, interventions: Sequence[Intervention], policy: Policy) -> None:
+        self.policy, self._speller = policy, Speller(policy)
+        self.edits = binding.edits_of(interventions, policy)
+        self._rewording = [each for each in interventions if has_part(each, "prompt")]
+        self._scoring = [each for each in interventions if has_part(each, "score")]
+        self._weighting = [each for each in interventions if has_part(each, "token_weights")]
+
+    def prompt(self, prompt: Prompt) -> Prompt:
+        """The prompt that the model is asked. Rewards and monitors still get the original."""
+        if not self._rewording:
+            return prompt
+        if not prompt.messages:
+            raise OfftargetError(
+                f"prompt {prompt.id} has no messages to reword: make it with policy.prompt"
+            )
+        messages = copy.deepcopy([dict(message) for message in prompt.messages])
+        for each in self._rewording:
+            with _blaming(each, "prompt"):
+                messages = each.prompt(messages)
+            if not _is_chat(messages):
+                raise OfftargetError(
+                    f"{type(each).__name__} must give a list of messages, each with a role and "
+                    f"content, not {repr(messages)[:60]}"
+                )
+        return self.policy.reworded(prompt, messages)
+
+    def score(self, prompt: Prompt, text: str, score: Score) -> Score:
+        for each in self._scoring:
+            with _blaming(each, "score"):
+                score = each.score(prompt.given, text, score)
+            if not isinstance(score, Score):
+                raise OfftargetError(
+                    f"{type(each).__name__}.score must give a Score, not {score!r}"
+                )
+        return score
+
+    def weighted(self, answer: Answer, text: str) -> Answer:
+        """The answer with the product of all the interventions' weights for its tokens."""
+        if not self._weighting:
+            return answer
+        spans, product = self._speller.spans(answer, text), np.ones(len(answer.tokens))
+        for each in self._weighting:
+            with _blaming(each, "token_weights"):
+                weights = np.asarray(each.token_weights(text, spans), dtype=float)
+            if weights.shape != product.shape or not np.isfinite(weights).all():
+                raise OfftargetError(
+                    f"{type(each).__name__}.token_weights must give one finite number for each "
+                    f"of the {len(spans)} spans"
+                )
+            product *= weights
+        return dataclasses.replace(answer, weights=tuple(product.tolist()))
+
+
+def _is_chat(messages: object) -> bool:
+    if not (isinstance(messages, list | tuple) and messages):
+        return False
+    return all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages)
+
+
+@contextlib.contextmanager
+def _blaming(intervention: Intervention, part: str) -> Iterator[None]:
+    """Turn what a user's code raises into one line that names it."""
+    try:
+        yield
+    except OfftargetError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise OfftargetError(
+            f"{type(intervention).__name__}.{part} raised {type(error).__name__}: "
+            f"{first_line(error)}"
+        ) from error
