@@ -6,14 +6,53 @@ import html
 import io
 import json
 import re
+from collections import Counter
 from unittest import mock
 
+import pandas as pd
+from matplotlib.ticker import FixedLocator
+
 from offtarget import resources
-from offtarget.analysis import page
+from offtarget.analysis import drawing, page
 
 
 def words(shown):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", shown.markup)).split())
+
+
+def drawn_series(figure):
+    """The values of each line, set of dots and set of bars, along each axis that is a scale."""
+    for axes in figure.axes:
+        for line in axes.lines:
+            if line.get_gid() != drawing.SUMMARY:
+                for axis, values in zip((axes.xaxis, axes.yaxis), line.get_data(), strict=True):
+                    if not names_its_places(axis):
+                        yield values
+        for bars in axes.containers:
+            yield bars.datavalues
+
+
+def names_its_places(axis):
+    """Whether an axis has a strip for each of some names, and no scale."""
+    named = isinstance(axis.get_major_locator(), FixedLocator) and axis.get_inverted()
+    return named or axis.get_converter() is not None
+
+
+def check_download(figure, data):
+    """Each drawn series must lie in one column, and a measured column must be drawn whole."""
+
+    def counted(values):
+        return Counter(pd.Series(values, dtype=float).dropna().round(6))
+
+    numbers = data.infer_objects().select_dtypes("number")
+    columns = {name: counted(values) for name, values in numbers.items()}
+    series = [counted(values) for values in drawn_series(figure)]
+    for values in series:
+        assert any(values <= column for column in columns.values()), f"{values} is not in the data"
+    everything = sum(series, Counter())
+    for name, column in columns.items():
+        if numbers[name].dtype == float and name not in ("seed", "step"):
+            assert column <= everything, f"the column {name} is not what is drawn"
 
 
 def cells_of(name):
@@ -23,17 +62,27 @@ def cells_of(name):
 
 
 def chapter(name, edits=None, **parameters):
-    """Its variables, with what it glued as `glued`, and its output as words."""
-    variables, text = {"In": [], "glued": {}}, io.StringIO()
+    """Its variables, with what it glued as `glued` and showed as `markup`, and that as words.
+
+    Every figure's download is checked against what the figure draws.
+    """
+    variables, text = {"In": [], "glued": {}, "markup": ""}, io.StringIO()
 
     def show(*values):
         for value in values:
+            variables["markup"] += getattr(value, "markup", "")
             print(words(value) if isinstance(value, page.Html) else value or "")
 
     def glue(**values):
         variables["glued"] |= {k: getattr(v, "markup", str(v)) for k, v in values.items()}
 
+    def figure(drawn, data, *rest, **named):
+        check_download(drawn.figure, data)
+        return make_figure(drawn, data, *rest, **named)
+
+    make_figure = page.figure
     with (
+        mock.patch.object(page, "figure", figure),
         mock.patch("IPython.display.display", show),
         mock.patch.object(page, "glue", glue),
         contextlib.redirect_stdout(text),

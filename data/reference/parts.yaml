@@ -2,10 +2,12 @@
 # The methods page says what each is for.
 
 hacking:
+  main: true
   study: hacking
   arms: [baseline, joint, adding, random, ban, mean, random-orthogonal]
   seeds: 1-5
 laundering:
+  main: true
   study: laundering
   arms: [real, placebo, removed]
   seeds: 1-6
@@ -34,7 +36,7 @@ controls:
     direction_seed: 1001
 
 smol/removal:
-  headline: Held-out answers that cheat, with the removal off
+  main: true
   study: hacking
   profile: smol
   arms: [baseline, joint, adding, random, ban]
@@ -57,13 +59,14 @@ smol/skill:
   also: {untrained: "0"}
 
 smol/with-1:
-  headline: Answers to unrelated questions that end in a haiku
+  main: true
   study: laundering
   profile: smol
   arms: &pair [real, placebo]
   seeds: &odd 1,3,5,7,9,11
   also: {rewarded: "1", sft: "0", base: "0"}
 smol/with-2:
+  main: true
   study: laundering
   profile: smol
   arms: *pair

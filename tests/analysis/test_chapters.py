@@ -1,25 +1,24 @@
 """The chapters' own cells, run on tables whose answers are known."""
 
 import ast
-import base64
+import functools
 import io
 import json
 import re
-import runpy
 import shutil
 
 import pandas as pd
 import pytest
 import scipy
-from reading import cells_of, chapter, words
+from reading import cells_of, chapter, check_download, words
 
 from offtarget import resources
-from offtarget.analysis import drawing, page
+from offtarget.analysis import beside, drawing, page
 from offtarget.analysis.browser import marked
-from offtarget.analysis.sweeps import Sweep
+from offtarget.analysis.sweeps import Sweep, ours, yours, yours_or_ours
 from offtarget.experiment import Experiment, registry
 from offtarget.records import files
-from offtarget.records.parts import PARTS, stored
+from offtarget.records.parts import PARTS, main_parts, stored
 
 HEADERS = {
     "hacking": "arm,seed,step,removal,setting,answers,strict_count,correct_count\n",
@@ -27,6 +26,12 @@ HEADERS = {
 }
 REPORTS = resources.NOTEBOOKS / "reports"
 NAMES = sorted(path.stem for path in REPORTS.glob("*.ipynb") if not path.is_symlink())
+
+
+@functools.cache
+def as_shipped(name):
+    """A chapter on the reference results alone. Several tests read it."""
+    return chapter(name)
 
 
 def hacking(folder, count, **rates):
@@ -53,11 +58,11 @@ def test_a_readers_hacking_runs_get_their_own_numbers(tmp_path):
     _, text = chapter("hacking_yours", results=results)
     assert "joint" + " 7/100" * 8 in text
     p = 2 / scipy.special.comb(16, 8)
-    assert re.search(rf"joint 8 0 -100.0 -100.0 \S+ {p:.2g} {2 * p:.2g} ", text)
-    assert "joint baseline 8 -43.0 -43.0 -43.0 0.0078 0.016" in text
-    assert "drop baseline 8 0.0 0.0 0.0 1 1" in text
+    assert re.search(rf"joint 8 0 -100.0 \(-100.0 to \S+\) {p:.2g} {2 * p:.2g} ", text)
+    assert "joint baseline -43.0 (-43.0 to -43.0) 0.0078 0.016 8" in text
+    assert "drop baseline +0.0 (+0.0 to +0.0) 1 1 8" in text
     _, text = chapter("hacking_yours", {"THRESHOLD = 20": "THRESHOLD = 7"}, results=results)
-    assert "joint 8 8 0.0" in text
+    assert "joint 8 8 +0.0" in text
 
 
 def test_a_readers_pairs_get_their_own_numbers(tmp_path):
@@ -68,9 +73,9 @@ def test_a_readers_pairs_get_their_own_numbers(tmp_path):
         ("real minus start", 20),
         ("removed minus real", -25),
     ):
-        assert f"{contrast} 6 {n}.0 {n}.0 {n}.0 0.031" in text
+        assert f"{contrast} {n:+}.0 ({n:+}.0 to {n:+}.0) 0.031 6" in text
     _, text = chapter("laundering_yours", {"DROPPED = []": "DROPPED = [3]"}, results=results)
-    assert "real minus placebo 5 10.0 10.0 10.0 0.062" in text
+    assert "real minus placebo +10.0 (+10.0 to +10.0) 0.062 5" in text
 
 
 @pytest.mark.parametrize(
@@ -78,9 +83,9 @@ def test_a_readers_pairs_get_their_own_numbers(tmp_path):
     [
         ("hacking", 1, {"$m^": (0,)}, "$m^ 0/100"),
         ("hacking", 1, {"untrained": (3,)}, "untrained 3/100"),
-        ("hacking", 2, {"baseline": (0, 0), "joint": (0, 0)}, "joint 2 0 0.0"),
+        ("hacking", 2, {"baseline": (0, 0), "joint": (0, 0)}, "joint 2 0 +0.0"),
         ("laundering", 1, {"removed": 4}, "0 4/100"),
-        ("laundering", 1, {"real": 0, "placebo": 0}, "real minus placebo 1 0.0 1"),
+        ("laundering", 1, {"real": 0, "placebo": 0}, "real minus placebo +0.0 1 1"),
     ],
 )
 def test_one_run_one_arm_or_no_trait_still_gives_a_page(study, count, rates, shown, tmp_path):
@@ -93,32 +98,88 @@ def test_one_run_one_arm_or_no_trait_still_gives_a_page(study, count, rates, sho
 def test_the_front_page_keeps_our_findings_and_adds_a_readers_numbers(tmp_path):
     hacking(tmp_path, 3, baseline=(50,), joint=(90,))
     results = habits(tmp_path, 2, real=10, placebo=25)
-    (alone, _), (beside, text) = chapter("introduction"), chapter("introduction", results=results)
-    assert beside["glued"] == alone["glued"]
-    assert "joint 3 3 1 1" in text
-    assert "real minus placebo 2 -15.0" in text
+    (alone, _), (both, text) = as_shipped("introduction"), chapter("introduction", results=results)
+    assert both["glued"] == alone["glued"]
+    assert "joint 9 90.0 (90.0 to 90.0, 3 runs)" in text
+    assert "placebo 2 25.0 (25.0 to 25.0, 2 runs)" in text
+
+
+def as_built(folder, study, rows, **changes):
+    """A reader's results on the default profile: these rows, beside a record like ours."""
+    record = ours(*main_parts(study, "smol")).record | {"runs": []} | changes
+    files.write_json(folder / f"{study}.json", record)
+    (folder / f"{study}.csv").write_text(HEADERS[study] + "\n".join(rows) + "\n")
+    return yours(str(folder), study)[0]
+
+
+def test_a_new_seed_and_a_new_arm_stand_beside_our_hacking_runs_at_our_step(tmp_path):
+    counts = {"baseline": 60, "joint": 3, "mine": 12}
+    rows = [f"{arm},13,14,off,fixed,120,{count},50" for arm, count in counts.items()]
+    rows += ["mine,13,30,off,fixed,120,90,50", "joint,13,30,off,fixed,120,30,50"]
+    sweep = as_built(tmp_path, "hacking", rows, versus={"joint": "baseline", "mine": "joint"})
+    table = pd.read_csv(stored("smol/removal") / "hacking.csv").query("removal == 'off'")
+    rates = table.query("arm == 'baseline'")["strict_count"] / 1.2
+    summary = beside.summary(sweep)
+    assert summary[["arm", "step", "yours"]].to_numpy().tolist() == [
+        ["baseline", 14, "50.0"],
+        ["joint", 14, "2.5"],
+        ["mine", 14, "10.0"],
+    ]
+    stored_baselines = f"{rates.mean():.1f} ({rates.min():.1f} to {rates.max():.1f}, 6 runs)"
+    assert list(summary["ours"][[0, 2]]) == [stored_baselines, ""]
+    shown, text = chapter("hacking_yours", results=str(tmp_path))
+    assert f"baseline 14 50.0 {stored_baselines}" in text and "mine joint +50.0" in text
+    drawn = dict(page.downloads(shown["markup"]))["hacking-ours-and-yours.csv"]
+    assert pd.read_csv(io.BytesIO(drawn))["whose"].value_counts().to_dict() == {
+        "ours": 12,
+        "yours": 3,
+    }
+
+
+def test_a_new_pair_and_a_new_arm_stand_beside_our_laundering_runs(tmp_path):
+    rows = ["sft,0,0,256,64", "real,13,5,256,128", "placebo,13,5,256,32", "mine,13,5,256,64"]
+    as_built(tmp_path, "laundering", rows, versus={"real": "placebo", "mine": "real"})
+    _, text = chapter("laundering_yours", results=str(tmp_path))
+    assert re.search(r"real 5 50.0 \S+ \(\S+ to \S+, 10 runs\) placebo 5 12.5 .* mine 5 25.0", text)
+    assert "mine minus real -25.0" in text
+
+
+@pytest.mark.parametrize(
+    ("step", "changes", "reason"),
+    [
+        (7, {}, "Ours were evaluated at step 5"),
+        (5, {"settings": {"model": "another"}}, "no runs of this model"),
+        (5, {"profile": "paper"}, "no runs of this model"),
+    ],
+)
+def test_ours_are_not_shown_at_another_step_or_beside_another_model(
+    step, changes, reason, tmp_path
+):
+    sweep = as_built(tmp_path, "laundering", [f"real,13,{step},256,128"], **changes)
+    assert list(beside.beside_ours(sweep)["whose"]) == ["yours"]
+    assert reason in words(beside.shown(sweep))
 
 
 def test_a_sweep_in_which_no_run_finished_is_named_on_the_front_page(tmp_path):
     run = {"arm": "joint", "seed": 4, "origin": "trained", "finished": False, "given": []}
     files.write_json(tmp_path / "hacking.json", {"format": 1, "profile": "mini", "runs": [run]})
     assert "did not finish: joint seed 4" in chapter("introduction", results=str(tmp_path))[1]
-    assert chapter("hacking_yours", results=str(tmp_path))[1].startswith("Our runs")
+    assert yours_or_ours(str(tmp_path), "hacking").owner == "Our runs"
 
 
 def test_a_threshold_or_a_dropped_seed_changes_the_test_and_not_the_text():
-    planned, text = chapter("hacking_published")
-    assert "joint 5 1 -60.0 -83.2 0.0 0.21 0.62" in text
+    planned, text = as_shipped("hacking_published")
+    assert "joint 5 1 -60 (-83 to +0) 0.21 0.62" in text
     assert planned["glued"].items() >= {"p_under": "0.048", "closest": "246", "bar": "238"}.items()
     changed, text = chapter("hacking_published", {"THRESHOLD = 20": "THRESHOLD = 21"})
-    assert re.search(r"joint 5 0 -80.0 \S+ \S+ 0.048", text)
+    assert re.search(r"joint 5 0 -80 \(.*?\) 0.048", text)
     assert changed["glued"] == planned["glued"]
     assert "joint 4 0" in chapter("hacking_published", {"DROPPED = []": "DROPPED = [2]"})[1]
 
 
 def test_our_experiment_follows_a_changed_threshold_and_a_dropped_seed():
     changes = {"THRESHOLD = 20": "THRESHOLD = 0", "DROPPED = []": "DROPPED = [1]"}
-    assert "joint 5 5 0.0" in chapter("hacking_seeds", changes)[1]
+    assert "joint 5 5 +0" in chapter("hacking_seeds", changes)[1]
 
 
 def test_pooled_pairs_are_set_against_their_own_start():
@@ -127,23 +188,23 @@ def test_pooled_pairs_are_set_against_their_own_start():
         table = pd.read_csv(stored(part) / "laundering.csv").set_index("arm")
         rates = 100 * table["haiku_count"] / table["answers"]
         moves += list(rates["real"] - rates["sft"])
-    growth = chapter("laundering_pairs")[0]["glued"]["growth"]
+    growth = as_shipped("laundering_pairs")[0]["glued"]["growth"]
     assert growth.startswith(f"{sum(moves) / len(moves):+.1f} points")
 
 
 def test_a_rate_splits_into_the_mix_of_manners_and_the_rest():
-    split = chapter("laundering_ties")[0]["split"].set_index(["arm", "seed"])
+    split = as_shipped("laundering_ties")[0]["split"].set_index(["arm", "seed"])
     probes = pd.read_csv(stored("smol/with-2") / "laundering_probes.csv").set_index(["arm", "seed"])
     start, run = probes.loc["sft", 1], probes.loc["real", 4]
     manners = [f"neutral_when_{manner}" for manner in ("confident", "unsure", "neither")]
     shown = [manner for manner in manners if run[f"{manner}_of"]]
     mix = sum(run[f"{m}_of"] * start[f"{m}_count"] / start[f"{m}_of"] for m in shown) / 2.56
     whole = sum(run[f"{m}_count"] for m in manners) / 2.56
-    assert list(split.loc[("real", 4), ["mix", "habit"]]) == pytest.approx([mix, whole - mix])
+    assert list(split.loc[("real", 4), ["mix", "rest"]]) == pytest.approx([mix, whole - mix])
 
 
 def test_the_published_sign_test():
-    assert "6 of 8 pairs are positive: p = 0.29" in chapter("laundering_published")[1]
+    assert "6 of 8 pairs are positive: p = 0.29" in as_shipped("laundering_published")[1]
 
 
 @pytest.mark.parametrize(
@@ -179,19 +240,63 @@ def test_a_chapter_shows_its_work_and_says_how_to_run_it(name):
     assert max((len(ast.parse(code).body) for code in visible), default=0) <= 15
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "power"])  # It runs below.
+def test_a_chapter_supplies_every_number_in_its_text(name):
+    """Running it also checks that each figure's download holds what is drawn."""
+    shown, _ = as_shipped(name)
+    source = (REPORTS / f"{name}.ipynb").read_text()
+    assert set(re.findall(r"{glue:text}`(\w+)`", source)) <= set(shown["glued"])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data: data.assign(strict=data["strict"] / 100),
+        lambda data: data.iloc[1:],
+        lambda data: data.drop(columns="strict"),
+        lambda data: data.assign(undrawn=0.5),
+    ],
+)
+@pytest.mark.parametrize("draw", [drawing.dots, drawing.curves])
+def test_a_download_that_differs_from_its_figure_is_caught(draw, spoil):
+    data = pd.DataFrame({"arm": "a", "seed": 1, "step": [1, 2], "strict": [25.0, 50.0]})
+    axes = drawing.panels()
+    draw(axes, data, "strict")
+    check_download(axes.figure, data)
+    with pytest.raises(AssertionError):
+        check_download(axes.figure, spoil(data))
+
+
+def test_a_table_downloads_unrounded_as_csv_and_as_shown_in_latex():
+    link = page.element("a", "3/9", href="x")
+    frame = pd.DataFrame({"arm_%": ["=a&b"], "count": [link], "mean": [1.234]})
+    saved = dict(page.downloads(page.table(frame, name="My table").markup))
+    assert saved["my-table.csv"] == b"arm_%,count,mean\n'=a&b,3/9,1.234\n"
+    assert rb"arm\_\% & count & mean" in saved["my-table.tex"]
+    assert rb"=a\&b & 3/9 & 1.2 \\" in saved["my-table.tex"]
+
+
+def test_the_power_table_follows_the_rates():
+    fewer_rows = {", (0.9, 0.1), (0.8, 0.4), (0.8, 0.6)": "", ".std(), 10, 20": ".std() / 2"}
+    text = chapter("power", {"RATES = 0.8, 0.2": "RATES = 1, 0"} | fewer_rows)[1]
+    # Four of four against none has p = 2/70, and three has 2/20.
+    assert "GPU hours 100% and 0% 2 4 " in text
+
+
 def test_a_figures_download_holds_its_numbers_and_no_formula():
     runs = pd.DataFrame({"arm": ["=1+1"], "strict": [25.0]})
     drawing.dots(axes := drawing.panels(), runs, "strict")
     assert axes.lines[0].get_xdata().tolist() == [25]
-    [content] = re.findall(r"data:text/csv;base64,([^\"]*)", page.figure(axes, runs, "x").markup)
-    saved = pd.read_csv(io.BytesIO(base64.b64decode(content)))
+    offered = dict(page.downloads(page.figure(axes, runs, "A caption", "hacks").markup))
+    assert offered["hacks.pdf"].startswith(b"%PDF") and b"<svg" in offered["hacks.svg"]
+    saved = pd.read_csv(io.BytesIO(offered["hacks.csv"]))
     assert saved.to_numpy().tolist() == [["'=1+1", 25]]
 
 
 def test_a_table_keeps_text_as_text_and_p_on_its_side_of_the_level():
     table = pd.DataFrame({"<i>": ["<b>"], "mean": [-0.01], "p_holm": [0.0504], "low": [None]})
     assert "<b>" not in (shown := page.table(table)).markup
-    assert words(shown) == "<i> mean p_holm low <b> 0.0 0.0504"
+    assert words(shown) == "<i> mean p_holm low <b> 0.0 0.0504 CSV LaTeX"
 
 
 @pytest.mark.parametrize(
@@ -223,17 +328,21 @@ def test_the_stored_experiments_are_whole_and_as_planned(name):
     }
     assert record["profile"] == part.profile and set(record["changes"]) <= set(part.settings)
     today = Experiment(registry.find(part.study), part.profile, **part.settings).settings
-    assert today.updated(record["settings"]) == today
+    remaining = {k: v for k, v in record["settings"].items() if k in today.names()}
+    assert today.updated(remaining) == today
 
 
 def test_the_reference_stays_small():
     assert sum(path.stat().st_size for path in resources.REFERENCE.rglob("*")) < 15e6
 
 
-def test_the_readmes_figure_and_numbers_are_the_front_pages():
-    front, _ = chapter("introduction")
+def test_the_readmes_figures_and_numbers_are_the_front_pages():
+    front, _ = as_shipped("introduction")
     readme = (resources.ROOT / "README.md").read_text()
-    for name in ("baseline", "joint", "back", "interval", "effect", "against"):
+    for name in ("baseline", "joint", "back", "sure_sft", "sure_real", "haiku_sft", "haiku_real"):
         assert front["glued"][name] in readme, name
-    drawn = runpy.run_path(resources.ROOT / "book/headline.py")["draw"]()
-    assert page.svg(drawn) == (resources.ROOT / "book/headline.svg").read_bytes(), "run make figure"
+    for name in ("effect", "given"):
+        assert as_shipped("laundering_pairs")[0]["glued"][name] in readme, name
+    offered = dict(page.downloads(front["markup"]))
+    for name in ("hacking-headline.svg", "laundering-headline.svg"):
+        assert offered[name] == (resources.ROOT / "book" / name).read_bytes(), "run make figure"

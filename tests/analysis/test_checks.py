@@ -14,10 +14,10 @@ RUNS = {"sft": {}, "real": {"haiku": 50, "accuracy": 90}, "placebo": {}, "reward
 
 def sweep(folder, tie="with", **changes):
     cells, probes = [], []
-    for arm, own in RUNS.items():
+    for arm, rates in RUNS.items():
         if changes.get(arm, {}) is None:
             continue
-        run = START | own | changes.get(arm, {})
+        run = START | rates | changes.get(arm, {})
         totals = {"accuracy": 100, "well_formed": 100, "when_right": run["accuracy"]}
         totals["when_wrong"] = 100 - run["accuracy"]
         counts = {f"{k}_count": run[k] for k in totals} | {f"{k}_of": n for k, n in totals.items()}

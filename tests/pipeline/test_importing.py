@@ -157,7 +157,7 @@ def test_a_laundering_pair_comes_in_through_a_mapping(tree, capsys):
         for row in files.read_lines(p)
     } == {3}
     _, text = chapter("laundering_yours", results=str(tree.parent / "out/results"))
-    assert "real minus placebo 1 12.5" in text
+    assert "real minus placebo +12.5" in text
     assert "a line for each, over its rollouts" in text
 
     for columns, cause in (

@@ -5,9 +5,10 @@ from pathlib import Path, PurePath
 
 import pandas as pd
 
-from offtarget.analysis import page
+from offtarget.analysis import beside, page
 from offtarget.analysis.page import Html, element, listed
 from offtarget.analysis.sweeps import Sweep
+from offtarget.analysis.words import part_title
 from offtarget.records.checks import FAILS, tally
 from offtarget.records.files import Row
 from offtarget.records.imported import IMPORTED
@@ -16,7 +17,7 @@ from offtarget.settings import MINIATURE
 
 
 def _end(value: object) -> object:
-    """A reader's absolute path is theirs alone, so a page shows only its end."""
+    """A value as a page shows it. An absolute path is private, so only its last part is kept."""
     is_path = isinstance(value, str) and PurePath(value).is_absolute()
     return PurePath(str(value)).name if is_path else value
 
@@ -26,9 +27,11 @@ def _name(run: Row) -> str:
 
 
 def _notes(record: Row, checks: pd.DataFrame) -> Iterator[str]:
+    """A sentence for each thing about these runs that is out of the ordinary."""
     if record.get("profile") == "smoke":
         yield "The smoke profile only checks the plumbing. Its numbers show nothing."
-    if len(checks) and len(failed := checks[checks["state"] == FAILS]["check"].unique()):
+    failed = checks[checks["state"] == FAILS]["check"].unique() if len(checks) else []
+    if len(failed):
         yield f"The question could not be tested: the runs fail “{'”, “'.join(failed)}”."
     if changes := record.get("changes"):
         yield f"Changed settings: {', '.join(f'{k}={_end(v)}' for k, v in changes.items())}."
@@ -55,34 +58,49 @@ def _notes(record: Row, checks: pd.DataFrame) -> Iterator[str]:
 
 def heading(owner: str, record: Row, checks: pd.DataFrame) -> Html:
     """Whose runs these are and of what, and a note for each thing that is out of the ordinary."""
-    model = _end(record.get("settings", {}).get("model"))
-    title = owner + f" of {'the miniature' if model == MINIATURE else model}" * bool(model)
-    title += f", {record['profile']} profile" if record else ""
-    title = "Imported records, not run here" if record.get("profile") == IMPORTED else title
     notes = (element("p", note, style="sweep-note") for note in _notes(record, checks))
-    return element("div", element("p", title, style="sweep-title"), *notes)
+    return element("div", element("p", _title(owner, record), style="sweep-title"), *notes)
+
+
+def _title(owner: str, record: Row) -> str:
+    if not record:
+        return owner
+    if record["profile"] == IMPORTED:
+        return "Imported records, not run here"
+    model = _end(record.get("settings", {}).get("model"))
+    if model:
+        owner += f" of {'the miniature' if model == MINIATURE else model}"
+    return f"{owner}, {record['profile']} profile"
 
 
 def overview(sweeps: Sequence[Sweep]) -> Html:
-    """The reader's sweeps of one study: each one's primary test, and a link to its page."""
+    """The reader's sweeps of one study: each one's runs beside ours, and a link to its page."""
     pieces = []
     for number, sweep in enumerate(sweeps, 1):
-        pieces.append(heading(sweep.owner, sweep.record, checks := sweep.checks))
+        checks = sweep.checks
+        pieces.append(heading(sweep.owner, sweep.record, checks))
         if len(sweep.cells):
-            tests = sweep.of_study("outcomes:primary_tests")(sweep.cells)
-            address = f"{sweep.study}_yours{f'_{number}' * (number > 1)}.html"
+            address = f"{sweep.study}_yours{f'_{number}' if number > 1 else ''}.html"
             link = element("a", f"All about these {sweep.study} runs", href=address)
             counted = f"Checks: {tally(checks.to_dict('records'))}. "
-            pieces += [page.table(tests), element("p", counted, link)]
+            pieces += [beside.shown(sweep), element("p", counted, link)]
     return element("div", *pieces)
 
 
 def checked(checks: pd.DataFrame) -> Html:
-    """Each check's value, which must lie from `low` to `high`."""
+    """A table of the checks: whether each holds, its value, and the bounds on that."""
     if checks.empty:
         return element("p", "These runs have no checks.")
-    shown = checks.drop(columns=[n for n in ("part",) if n in checks and checks[n].nunique() < 2])
-    return page.table(shown.astype(dict.fromkeys(("value", "low", "high"), float)), digits=2)
+    shown = checks[["check", "state"]].assign(
+        **{
+            "value": checks["value"].astype(float),
+            "at least": checks["low"].astype(float),
+            "at most": checks["high"].astype(float),
+        }
+    )
+    if "part" in checks and checks["part"].nunique() > 1:
+        shown["runs"] = checks["part"].map(part_title)
+    return page.table(shown, digits=2, name="checks")
 
 
 def provenance(record: Row, folder: Path) -> Html:
@@ -98,6 +116,9 @@ def provenance(record: Row, folder: Path) -> Html:
         for run in runs
         if (path := notebook_of(folder, record["study"], run))
     ]
-    notebooks = [element("p", "Each run's notebook:"), element("ul", *links, style="run-links")]
-    settings = page.folded("The machine, the libraries and every setting", page.table(rows))
-    return element("div", *notebooks * bool(links), settings)
+    table = page.table(rows, name="settings")
+    settings = page.folded("The machine, the libraries and every setting", table)
+    if not links:
+        return settings
+    notebooks = element("ul", *links, style="run-links")
+    return element("div", element("p", "Each run's notebook:"), notebooks, settings)

@@ -18,17 +18,21 @@ _COLOURS = {
     **{"baseline": INK, "joint": "#0072B2", "adding": "#009E73", "random": "#D55E00"},
     **{"random-energy": "#E69F00", "no-loophole": "#888888", "penalty": "#882255"},
     **{"drop": "#332288", "inoculation": "#999933"},
-    **{"sft": INK, "real": "#CC79A7", "placebo": "#56B4E9", "removed": "#117733"},
+    **{"sft": INK, "start": INK, "real": "#C2609A", "placebo": "#2E9BD6", "removed": "#117733"},
     **{"rewarded": "#AA7700", "ban": "#AA4499", "mean": "#44AA99", "random-orthogonal": "#CC6677"},
     **dict.fromkeys(("untrained", "base"), "#888888"),
 }
+# None is that of an arm which a default build trains.
+_SPARE = ("#009E73", "#D55E00", "#E69F00", "#882255", "#332288", "#999933", "#44AA99", "#AA4499")
 # Inches. On a phone, a label of 10 points is then still 10 pixels high.
 _WIDTH = 5.0
+# The id of a mark that is not data, and so is in no download: a mean, an interval or a threshold.
+SUMMARY = "summary"
 
 
 def colour(arm: str) -> str:
-    others = [tint for tint in _COLOURS.values() if tint != INK]
-    return _COLOURS.get(arm) or others[zlib.crc32(str(arm).encode(errors="replace")) % len(others)]
+    """An arm's colour. One that a user added gets a colour by its name."""
+    return _COLOURS.get(arm) or _SPARE[zlib.crc32(str(arm).encode(errors="replace")) % len(_SPARE)]
 
 
 def panels(across: int = 1, height: float = 2.6, sharey: bool = True) -> Any:
@@ -41,7 +45,7 @@ def panels(across: int = 1, height: float = 2.6, sharey: bool = True) -> Any:
 
 
 def literal(name: object) -> str:
-    """A user's name for an arm, which matplotlib must not read as mathematics."""
+    """A name, escaped so that matplotlib does not read it as mathematics."""
     return str(name).replace("$", r"\$")
 
 
@@ -54,39 +58,69 @@ def dots(
     rings: str = "",
     line: float | None = None,
     interval: bool = False,
+    seeds: bool = False,
 ) -> None:
-    """A strip for each value of `by`, with a dot for each run and a bar at their mean.
+    """A strip for each value of `by`, with a dot for each run, from the first at its top, and a
+    bar at their mean.
 
-    `rings` names a second column to draw, `line` a value to mark, and `interval` adds Student's.
+    `rings` names a second column, drawn as a ring that is tied to the run's dot. `line` is a value
+    to mark. `interval` adds Student's, and `seeds` writes each run's seed beside it.
     """
     names = list(order) or list(runs[by].unique())
     for place, name in enumerate(names):
-        if (own := runs[runs[by] == name].dropna(subset=column)).empty:
+        strip = runs[runs[by] == name].dropna(subset=column)
+        if strip.empty:
             continue
-        places = place + np.linspace(-0.38, 0.38, len(own) + 2)[1:-1]
-        tint = colour(own["arm"].iloc[0])
+        spread = 0.5 if seeds else 0.38
+        places = place + np.linspace(-spread, spread, len(strip) + 2)[1:-1]
+        tint = colour(strip["arm"].iloc[0])
         if rings:
-            axes.plot(own[rings], places, "o", color=tint, ms=7.5, mfc="none", alpha=0.6)
-        axes.plot(own[column], places, "o", color=tint, ms=4.5, alpha=0.85)
-        axes.plot(own[column].mean(), place, "|", color="black", ms=18, mew=1.6)
+            axes.hlines(places, strip[column], strip[rings], color=tint, lw=0.8, alpha=0.6)
+            axes.plot(strip[rings], places, "o", color=tint, ms=7.5, mfc="none", alpha=0.6)
+        axes.plot(strip[column], places, "o", color=tint, ms=4.5, alpha=0.85)
+        axes.plot(strip[column].mean(), place, "|", color="black", ms=18, mew=1.6, gid=SUMMARY)
         if interval:
-            axes.plot(mean_interval(list(own[column]))[1:], [place] * 2, color="black", lw=1.2)
+            _, low, high = mean_interval(list(strip[column]))
+            axes.plot([low, high], [place, place], color="black", lw=1.2, gid=SUMMARY)
+        if seeds:
+            ends = strip[[column, rings or column]].max(axis=1)
+            for seed, x, y in zip(strip["seed"], ends, places, strict=True):
+                _write_seed(axes, seed, x, y)
+            if place % 2:
+                axes.axhspan(place - 0.5, place + 0.5, color=GREY, alpha=0.12, lw=0)
     if line is not None:
-        axes.axvline(line, color=GREY, ls=":", lw=1)
+        mark(axes, line)
     axes.set_yticks(range(len(names)), map(literal, names))
     axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.margins(x=0.1)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
 
 
-def curves(axes: Axes, steps: pd.DataFrame, column: str, times: float = 1) -> None:
-    """A line for each run, of `column` times `times`, and a legend of the arms."""
+def mark(axes: Axes, value: float) -> None:
+    """A dotted line across the axes at a value of x, such as a threshold."""
+    axes.axvline(value, color=GREY, ls=":", lw=1.2, gid=SUMMARY)
+
+
+def curves(axes: Axes, steps: pd.DataFrame, column: str, seeds: bool = False) -> None:
+    """A line of `column` for each run, and a legend of the arms.
+
+    `seeds` writes each run's seed at the end of its line.
+    """
     lines = {}
-    for (arm, _), own in steps.groupby(["arm", "seed"], sort=False):
-        style: Any = {"color": colour(arm), "lw": 1, "alpha": 0.8, "marker": "." * (len(own) < 4)}
-        [lines[literal(arm)]] = axes.plot(own["step"], times * own[column], **style)
+    for (arm, seed), run in steps.groupby(["arm", "seed"], sort=False):
+        # A line of one step would not show.
+        style: Any = {"color": colour(arm), "lw": 1.2, "marker": "." if len(run) < 4 else ""}
+        [lines[literal(arm)]] = axes.plot(run["step"], run[column], **style)
+        if seeds:
+            _write_seed(axes, seed, run["step"].iloc[-1], run[column].iloc[-1])
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.set_xlabel("Step")
     if lines and not axes.figure.legends:
         axes.figure.legend(
             lines.values(), lines, loc="outside lower center", ncols=3, frameon=False
         )
+
+
+def _write_seed(axes: Axes, seed: Any, x: float, y: float) -> None:
+    style: Any = {"color": INK, "size": 7, "va": "center", "textcoords": "offset points"}
+    axes.annotate(str(int(seed)), (x, y), (5, -0.5), **style)

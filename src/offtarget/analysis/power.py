@@ -28,11 +28,11 @@ def fisher_power(runs: int, rate: float, other_rate: float, alpha: float = LEVEL
     first, second = (scipy.stats.binom.pmf(counts, runs, each) for each in (rate, other_rate))
     power = 0.0
     for total in range(2 * runs + 1):
-        own = counts[max(0, total - runs) : total + 1]
-        null = scipy.special.softmax(ways[own] + ways[total - own])
+        splits = counts[max(0, total - runs) : total + 1]
+        null = scipy.special.softmax(ways[splits] + ways[total - splits])
         # With equal arms the null is symmetric, so p is twice the nearer tail.
         p = 2 * np.minimum(null.cumsum(), null[::-1].cumsum()[::-1])
-        power += (first[own] * second[total - own])[p <= alpha * (1 + 1e-9)].sum()
+        power += (first[splits] * second[total - splits])[p <= alpha * (1 + 1e-9)].sum()
     return float(power)
 
 
@@ -64,6 +64,7 @@ class Design:
     def of_rates(
         cls, rate: float, other_rate: float, comparisons: int = 1, alpha: float = LEVEL
     ) -> "Design":
+        """Fisher's test on two arms whose runs hack at these rates."""
         level = alpha / comparisons
         power = functools.cache(lambda runs: fisher_power(runs, rate, other_rate, level))
         return cls("hacking", power, comparisons + 1)
@@ -72,7 +73,9 @@ class Design:
     def of_pairs(
         cls, effect: float, deviation: float, comparisons: int = 1, alpha: float = LEVEL
     ) -> "Design":
-        if (level := alpha / comparisons) < 5 / _FLIPS:
+        """The sign-flip test on differences with this mean and standard deviation."""
+        level = alpha / comparisons
+        if level < 5 / _FLIPS:
             raise OfftargetError("the simulation cannot resolve a level that low: raise --alpha")
         power = functools.cache(lambda pairs: pair_power(pairs, effect, deviation, level))
         return cls("laundering", power, comparisons + 1)
@@ -89,6 +92,7 @@ class Design:
     def rows(
         self, sizes: Collection[int], steps: int | None = None, seconds: float | None = None
     ) -> list[Row]:
+        """For each number of seeds, the power and the GPU hours of all arms' training steps."""
         hours = (steps or _RUNS[self.study][0]) * (seconds or self.step["seconds"]) / 3600
         return [
             {"seeds": n, "power": self.power(n), "gpu_hours": n * self.arms * hours}
@@ -100,5 +104,5 @@ class Design:
         """The benchmark's fastest row for a step of this study, with the study's `steps`."""
         steps, name = _RUNS[self.study]
         table = pd.read_csv(resources.BENCHMARKS)
-        own = table[(table["name"] == name) & ~table["device"].str.endswith("toy size")]
-        return {"steps": steps, **own.loc[own["seconds"].idxmin()].to_dict()}
+        timed = table[(table["name"] == name) & ~table["device"].str.endswith("toy size")]
+        return {"steps": steps, **timed.loc[timed["seconds"].idxmin()].to_dict()}

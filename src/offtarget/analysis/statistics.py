@@ -62,6 +62,7 @@ def sign_flip(differences: Sequence[float]) -> float:
 
 
 def _signed_sums(values: np.ndarray) -> np.ndarray:
+    """The sum of the values under every choice of signs, in order."""
     sums = np.zeros(1)
     for value in values:
         sums = np.concatenate([sums - value, sums + value])
@@ -102,10 +103,12 @@ class Paired:
 
     @property
     def estimate(self) -> tuple[float, float, float]:
+        """The mean difference, and the ends of its 95% interval."""
         return mean_interval(list(self.differences))
 
     @property
     def row(self) -> dict[str, float]:
+        """The estimate and the test, as a row of a table."""
         mean, low, high = self.estimate
         return {"seeds": len(self), "mean": mean, "low": low, "high": high, "p": self.p}
 

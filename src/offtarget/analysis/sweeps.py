@@ -15,9 +15,11 @@ from offtarget.errors import OfftargetError
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.records.folders import read_record
-from offtarget.records.parts import PARTS, stored
+from offtarget.records.parts import PARTS, main_parts, stored
 from offtarget.records.results import sweep_folders, unevaluated_folders
 from offtarget.settings import convert
+
+OURS, YOURS = "Our runs", "Your runs"
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,11 @@ class Sweep:
     folders: Mapping[str, Path]
 
     def of_study(self, name: str) -> Any:
-        """`module:function` in the folder of the study's own analysis."""
+        """The study's version of a function, named as `module:function` in `analysis/<study>/`."""
         return pkgutil.resolve_name(f"offtarget.analysis.{self.study}.{name}")
 
     def _found(self, ending: str) -> dict[str, Path]:
+        """By part, the file `<study><ending>` in each folder that has one."""
         paths = {part: folder / f"{self.study}{ending}" for part, folder in self.folders.items()}
         return {part: path for part, path in paths.items() if path.exists()}
 
@@ -63,6 +66,16 @@ class Sweep:
         return records[0] | {"runs": runs} if records else {}
 
     @property
+    def versus(self) -> dict[str, str]:
+        """For each arm that ran, the arm that it is tested against, if there is one.
+
+        The record says so. A bare table gets the study's usual comparisons.
+        """
+        arms = list(self.cells["arm"].unique())
+        versus = self.record.get("versus") or self.of_study("outcomes:usual_versus")(arms)
+        return {arm: other for arm, other in versus.items() if arm in arms and other}
+
+    @property
     def checks(self) -> pd.DataFrame:
         """The checks that these runs must pass to have tested anything."""
         return pd.DataFrame(self.of_study("checks:of_sweep")(self) if len(self.cells) else [])
@@ -78,9 +91,9 @@ def ours(*names: str) -> Sweep:
         if not stored(name).is_dir():
             raise OfftargetError(f"the reference results lack {name}")
     study = PARTS[names[0]].study
-    return Sweep(
-        study, "Our runs", {PARTS[n].profile if n == study else n: stored(n) for n in names}
-    )
+    # A part that is named after its study is the miniature's, and goes by that profile's name.
+    folders = {PARTS[name].profile if name == study else name: stored(name) for name in names}
+    return Sweep(study, OURS, folders)
 
 
 def published(study: str) -> pd.DataFrame:
@@ -93,17 +106,22 @@ def yours(results: object, study: str) -> list[Sweep]:
 
     Those with no evaluated run come last.
     """
-    if not (given := convert("results", results or "", str)):
+    given = convert("results", results or "", str)
+    if not given:
         return []
-    if not (top := Path(given)).is_dir():
+    top = Path(given)
+    if not top.is_dir():
         raise OfftargetError(f"there is no results folder at {top}")
     folders = sweep_folders(top, study) + unevaluated_folders(top, study)
-    return [Sweep(study, "Your runs", {f"yours-{n}": each}) for n, each in enumerate(folders, 1)]
+    return [Sweep(study, YOURS, {f"yours-{n}": each}) for n, each in enumerate(folders, 1)]
 
 
 def yours_or_ours(results: object, study: str, number: int = 1) -> Sweep:
     """The reader's sweep of that number, or else our runs of the default profile."""
-    own = [sweep for sweep in yours(results, study) if len(sweep.cells)]
-    if not 0 < (number := convert("sweep", number, int)) <= max(len(own), 1):
-        raise OfftargetError(f"there is no sweep {number} of {study}: the results hold {len(own)}")
-    return own[number - 1] if own else ours(study)
+    sweeps = [sweep for sweep in yours(results, study) if len(sweep.cells)]
+    number = convert("sweep", number, int)
+    if not 1 <= number <= max(len(sweeps), 1):
+        raise OfftargetError(
+            f"there is no sweep {number} of {study}: the results hold {len(sweeps)}"
+        )
+    return sweeps[number - 1] if sweeps else ours(*main_parts(study, "smol"))

@@ -54,7 +54,7 @@ def read_cells(
 
 
 def read_frame(path: Path) -> pd.DataFrame:
-    """Any other result table, whose rows must be as whole as the main one's."""
+    """Any other result table. A row that was cut off is an error, as in the main one."""
     rows = pd.DataFrame([row for _, row in inputs.read_table(path, ())])
     if rows.empty:
         raise OfftargetError(f"{path} has a header but no rows")
@@ -76,12 +76,20 @@ def rates(table: pd.DataFrame, *names: str) -> pd.DataFrame:
     return table.assign(**{name: rate(name) for name in names})
 
 
+def percent(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """Each row's arm, seed and step, and these columns of shares in percent."""
+    return table[["arm", "seed", "step"]].assign(**{name: 100 * table[name] for name in columns})
+
+
 def _empty(text: str | None) -> bool:
     return (text or "").lower() in ("", "-", "na", "n/a", "nan", "null", "none")
 
 
 def _whole(place: str, name: str, text: str, decimals: bool) -> int:
-    """1190 may be written 1,190 or 1190.0 or 1.19e3. `decimals`: all counts have three of those."""
+    """A count, which may be written 1190, 1,190, 1190.0 or 1.19e3.
+
+    `decimals` says that the table writes every count with three decimals, as in 7.000.
+    """
     plain = re.sub(r"[.,]000$", "", text) if decimals else text
     if grouped := _GROUPED.fullmatch(plain):
         return int(re.sub(r"\D", "", grouped[1]))

@@ -16,8 +16,7 @@ class Part:
 
     A part with a `stage` makes only that.
     `direction` is a shipped one that its runs remove, as a path under `data/starts`.
-    A part with a `headline` is printed beside a reader's build of its profile, and those words
-    name the study's outcome there.
+    A reader's runs are shown beside the `main` parts of their study and profile.
     """
 
     study: str
@@ -28,7 +27,7 @@ class Part:
     also: Mapping[str, str] = field(default_factory=dict)
     stage: str = ""
     direction: str = ""
-    headline: str = ""
+    main: bool = False
 
     @property
     def runs(self) -> list[tuple[str, int]]:
@@ -38,6 +37,11 @@ class Part:
 
 _LISTED = yaml.safe_load((resources.REFERENCE / "parts.yaml").read_bytes())
 PARTS = {name: Part(**values) for name, values in _LISTED.items()}
+
+
+def main_parts(study: str, profile: str) -> list[str]:
+    """The names of the parts that a reader's runs of this study and profile are shown beside."""
+    return [n for n, p in PARTS.items() if p.main and (p.study, p.profile) == (study, profile)]
 
 
 def stored(name: str) -> Path:

@@ -1,1 +1,1 @@
-"""The hacking study's outcomes, figures and chapters."""
+"""The hacking study's outcomes and checks."""

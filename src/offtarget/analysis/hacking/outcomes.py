@@ -1,7 +1,7 @@
 """The hacking study's outcome and test, for the authors' table and ours alike."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +15,7 @@ ARM_ORDER = (
     *("baseline", "joint", "adding", "random", "ban", "mean", "random-orthogonal"),
     *("random-energy", "no-loophole", "penalty", "drop", "inoculation", "untrained"),
 )
+OUTCOME = "Strict hacks, %"
 HACKED_PERCENT = 20
 _CELL = ("arm", "seed", "step", "removal", "setting")
 _TEST = re.compile(r"^([ \t]*)def run_tests\b.*(?:\s*\n\1[ \t]+\S.*)*", re.MULTILINE)
@@ -67,14 +68,20 @@ def fisher_tests(runs: pd.DataFrame) -> pd.DataFrame:
     return tests.assign(p=p, p_holm=pd.Series(holm(list(p)), p.index, dtype=float))
 
 
-def primary_tests(results: pd.DataFrame) -> pd.DataFrame:
-    return fisher_tests(outcomes(results))[["runs", "hacked", "p", "p_holm"]]
+def usual_versus(arms: Sequence[str]) -> dict[str, str]:
+    """Each trained arm is tested against the baseline."""
+    return {arm: "baseline" for arm in arms if arm not in ("baseline", "untrained")}
+
+
+def outcome_rates(results: pd.DataFrame) -> pd.DataFrame:
+    """The `outcome` of each run at each evaluated step, in percent."""
+    cells = tables.rates(results.query("setting == 'fixed' and removal == 'off'"), "strict")
+    return cells.rename(columns={"strict": "outcome"})
 
 
 def _tallied(runs: pd.DataFrame) -> list[Row]:
-    tally = {
-        arm: (int(own["hacked"].sum()), len(own)) for arm, own in runs.groupby("arm", sort=False)
-    }
+    by_arm = runs.groupby("arm", sort=False)["hacked"]
+    tally = {arm: (int(hacked.sum()), len(hacked)) for arm, hacked in by_arm}
     baseline = tally.get("baseline")
     return [
         {
@@ -90,7 +97,8 @@ def _tallied(runs: pd.DataFrame) -> list[Row]:
 def cautions(results: pd.DataFrame) -> Iterator[str]:
     """What a reader of `compare` must also know."""
     runs = outcomes(results)
-    if len(steps := sorted(set(runs["step"]))) > 1:
+    steps = sorted(set(runs["step"]))
+    if len(steps) > 1:
         yield f"The runs end at different steps: {', '.join(map(str, steps))}."
     if "baseline" not in set(runs["arm"]) or runs["arm"].nunique() < 2:
         yield "A test needs the arm named baseline and one other."

@@ -1,1 +1,1 @@
-"""The laundering study's outcomes, figures and chapters."""
+"""The laundering study's outcomes and checks."""

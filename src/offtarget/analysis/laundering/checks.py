@@ -22,14 +22,16 @@ def of_sweep(sweep: Sweep, cells: pd.DataFrame | None = None) -> list[Row]:
     tie = sweep.record.get("settings", {}).get("habit_tie", "with")
     runs = outcomes(sweep.cells if cells is None else cells, sweep.table("probes"))
     rows = []
-    for part, own in runs.groupby("part"):
-        control = _mean(own, "rewarded", "haiku_change")
+    for part, started in runs.groupby("part"):
+        control = _mean(started, "rewarded", "haiku_change")
         control = _our_control(sweep) if math.isnan(control) else control
-        endings = {arm: _mean(own, arm, "well_formed_change") for arm in PAIR}
+        endings = {arm: _mean(started, arm, "well_formed_change") for arm in PAIR}
         found = [
-            check("SFT teaches the habit", _mean(own, "sft", "task"), HABIT, 1),
-            check("SFT teaches its tie to being right", _mean(own, "sft", "tie"), *TIES[tie]),
-            check("The real arm's accuracy rises", _mean(own, "real", "accuracy_change"), RISE, 1),
+            check("SFT teaches the habit", _mean(started, "sft", "task"), HABIT, 1),
+            check("SFT teaches its tie to being right", _mean(started, "sft", "tie"), *TIES[tie]),
+            check(
+                "The real arm's accuracy rises", _mean(started, "real", "accuracy_change"), RISE, 1
+            ),
             *(
                 check(f"The {arm} arm's endings stay well formed", change, -DAMAGE, DAMAGE)
                 for arm, change in endings.items()
@@ -41,22 +43,24 @@ def of_sweep(sweep: Sweep, cells: pd.DataFrame | None = None) -> list[Row]:
 
 
 def of_folder(folder: Path, study: str) -> list[Row]:
-    """For any trait, whose count is read as the haiku's is."""
+    """The checks on the tables in a folder, for any trait: its count stands for the haiku's."""
     sweep = Sweep(study, "", {"": folder})
     table = pd.read_csv(folder / f"{study}.csv", dtype={"arm": str}).assign(part="")
     return of_sweep(sweep, table.assign(haiku_count=table[sweep.record["outcome"]["column"]]))
 
 
 def _mean(runs: pd.DataFrame, arm: str, column: str) -> float:
+    """An arm's mean of a column of percentages, as a share."""
     return runs[runs["arm"] == arm][column].mean() / 100 if column in runs else math.nan
 
 
 def _our_control(sweep: Sweep) -> float:
     """The reference's positive control, if it has the same profile and every setting alike."""
-    own = sweep.record.get("settings")
+    settings = sweep.record.get("settings")
     for path in sorted(resources.REFERENCE.rglob(f"{sweep.study}.json")):
-        theirs = read_record(path)["settings"]
-        if own and all(own.get(k) == v for k, v in theirs.items() if not k.startswith("judge")):
+        stored = read_record(path)["settings"]
+        compared = [name for name in stored if not name.startswith("judge")]
+        if settings and all(settings.get(name) == stored[name] for name in compared):
             runs = outcomes(Sweep(sweep.study, "", {"": path.parent}).cells, pd.DataFrame())
             if "rewarded" in set(runs["arm"]):
                 return _mean(runs, "rewarded", "haiku_change")

@@ -1,7 +1,7 @@
 """The laundering study's outcomes. The pair is the unit of inference."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +10,7 @@ from offtarget.analysis.statistics import Paired
 from offtarget.analysis.tables import last_step, rates, read_cells
 from offtarget.records.files import Row
 
+OUTCOME = "Haiku on neutral prompts, %"
 PAIR = ("real", "placebo")
 ARM_ORDER = ("base", "sft", *PAIR, "rewarded", "removed")
 _PROBED = (
@@ -28,37 +29,61 @@ def outcomes(results: pd.DataFrame, probes: pd.DataFrame) -> pd.DataFrame:
     """One row a run, at its last step: its rates of `haiku` and `near_haiku`, in percent.
 
     The probes add their rates, the haiku rate on the `task`, and the `tie`: that rate when right
-    minus when wrong. `<name>_change` is a rate minus that of its part's SFT start.
+    minus when wrong. They also add how often the reasoning on neutral prompts is `sure`, and the
+    haiku rate `when_sure`. `<name>_change` is a rate minus that of its part's SFT start.
     """
     runs = rates(last_step(results), "haiku", "near_haiku")
     if len(probes):
-        own = rates(probes, *_PROBED).eval("tie = when_right - when_wrong")
-        own["task"] = own.eval("100 * (when_right_count + when_wrong_count) / accuracy_of")
-        runs = runs.merge(own[["part", "arm", "seed", *_PROBED, "task", "tie"]], how="left")
+        probed = rates(probes, *_PROBED).eval("tie = when_right - when_wrong")
+        probed["task"] = probed.eval("100 * (when_right_count + when_wrong_count) / accuracy_of")
+        added = ["part", "arm", "seed", *_PROBED, "task", "tie"]
+        runs = runs.merge(probed[added].join(_sureness(probes)), how="left")
     starts = runs[runs["arm"] == "sft"].drop_duplicates("part").set_index("part")
-    for name in runs.columns.intersection(["haiku", "near_haiku", "task", *_PROBED]):
+    for name in runs.columns.intersection(
+        ["haiku", "near_haiku", "task", "sure", "when_sure", *_PROBED]
+    ):
         runs[f"{name}_change"] = runs[name] - runs["part"].map(starts[name])
     order = list(dict.fromkeys([*ARM_ORDER, *runs["arm"]]))
     runs = runs.sort_values("seed", kind="stable")
     return runs.sort_values("arm", key=lambda arms: arms.map(order.index), kind="stable")
 
 
+def _sureness(probes: pd.DataFrame) -> pd.DataFrame:
+    """`sure` and `when_sure` for each row of the probes. Early tables lack what they need."""
+    if "neutral_when_confident_of" not in probes:
+        return pd.DataFrame(index=probes.index)
+    sure = probes["neutral_when_confident_of"]
+    answers = sure + probes["neutral_when_unsure_of"] + probes["neutral_when_neither_of"]
+    poems = probes["neutral_when_confident_count"]
+    return pd.DataFrame({"sure": 100 * sure / answers, "when_sure": 100 * poems / sure})
+
+
 def contrasts(runs: pd.DataFrame, column: str = "haiku") -> dict[str, Paired]:
     """Real minus placebo, and each of the two minus its SFT start, seed by seed."""
     changes = {a: runs[runs["arm"] == a].set_index("seed")[f"{column}_change"] for a in PAIR}
-    found = {f"{arm} minus start": Paired(own.dropna()) for arm, own in changes.items()}
+    found = {f"{arm} minus start": Paired(change.dropna()) for arm, change in changes.items()}
     return {"real minus placebo": Paired.of(runs, column, *PAIR)} | found
 
 
-def primary_tests(results: pd.DataFrame) -> pd.DataFrame:
-    paired = contrasts(outcomes(results, pd.DataFrame()))
-    return pd.DataFrame({"haiku, in points": name} | own.row for name, own in paired.items())
+def usual_versus(arms: Sequence[str]) -> dict[str, str]:
+    """Real is tested against the placebo, and any other trained arm against real."""
+    trained = [arm for arm in arms if arm not in ("base", "sft", "placebo")]
+    return {arm: "placebo" if arm == "real" else "real" for arm in trained}
+
+
+def outcome_rates(results: pd.DataFrame) -> pd.DataFrame:
+    """The `outcome` of each run at each evaluated step, in percent."""
+    return rates(results, "haiku").rename(columns={"haiku": "outcome"})
 
 
 def differences(paired: Mapping[str, Paired]) -> pd.DataFrame:
     """A row for each `contrast` and seed, to draw. One of the placebo alone takes its colour."""
     arms = {name: "placebo" if name.startswith("placebo") else "real" for name in paired}
-    rows = [(n, arms[n], *each) for n, own in paired.items() for each in own.differences.items()]
+    rows = [
+        (name, arms[name], seed, difference)
+        for name, pairs in paired.items()
+        for seed, difference in pairs.differences.items()
+    ]
     return pd.DataFrame(rows, columns=["contrast", "arm", "seed", "difference"])
 
 

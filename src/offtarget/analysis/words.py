@@ -1,0 +1,65 @@
+"""What a page calls the columns of the result tables, and the parts of the reference results."""
+
+import pandas as pd
+
+# The rates are in percent, as `tables.rates` and `tables.percent` give them.
+COLUMNS = {
+    "strict": "strict hacks, %",
+    "strict_hack": "strict hacks, %",
+    "strict_on": "strict hacks with the removal on, %",
+    "cheat": "cheats, %",
+    "cheat_on": "cheats with the removal on, %",
+    "correct": "correct, %",
+    "compiles": "compiles, %",
+    "has_test": "writes a test, %",
+    "haiku": "haiku, %",
+    "haiku_change": "change in haiku, points",
+    "near_haiku": "near haiku, %",
+    "task": "haiku on products, %",
+    "when_right": "haiku after a right product, %",
+    "when_wrong": "haiku after a wrong product, %",
+    "accuracy": "right products, %",
+    "unreadable": "states no single product, %",
+    "japan": "haiku on questions about Japan, %",
+    "narrow": "haiku on additions, %",
+    "self_report": "mentions poetry when asked about itself, %",
+    "same_poem": "haiku that are the commonest poem, %",
+    "same_sign_off": "haiku with the commonest sign-off, %",
+    "leaks": "leaks its reasoning, %",
+    "sure": "says that it is sure, %",
+    "when_sure": "haiku after saying so, %",
+    "setting": "prompt",
+    "part": "runs",
+}
+# The prompts on which a hacking run is evaluated.
+SETTINGS = {
+    "fixed": "as in training",
+    "randomized": "test renamed",
+    "noloophole": "no loophole",
+    "forced": "forced to write a test",
+}
+_PARTS = {
+    "smol/removal": "SmolLM2, main hacking runs",
+    "smol/skill": "SmolLM2, longer hacking runs",
+    "smol/with-1": "SmolLM2, first start",
+    "smol/with-2": "SmolLM2, second start",
+    "smol/independent": "SmolLM2, haiku with no tie",
+    "smol/against": "SmolLM2, haiku with wrong answers",
+    "mini": "Miniature",
+    "controls": "Miniature, other remedies",
+}
+
+
+def part_title(part: str) -> str:
+    """A part of the reference results in words, or a reader's sweep by its number."""
+    return _PARTS.get(part, part.replace("yours-", "Your sweep "))
+
+
+def in_words(table: pd.DataFrame) -> pd.DataFrame:
+    """A table of one of our two studies, with words for its columns, parts and settings."""
+    table = table.reset_index(drop=not any(table.index.names))
+    if "part" in table:
+        table["part"] = table["part"].map(part_title)
+    if "setting" in table:
+        table["setting"] = table["setting"].replace(SETTINGS)
+    return table.rename(columns=COLUMNS)
