@@ -86,12 +86,12 @@ REFUSED_OPTIONS = {"alora_invocation_tokens": [5, 6], "layer_replication": [(0, 
 
 def tiny(family, **changes):
     ids = {"eos_token_id": tokenizer().eos_token_id, "bos_token_id": None, "pad_token_id": None}
-    own = SHAPE | ids | {"vocab_size": len(tokenizer()), "initializer_range": 0.2}
-    own |= (WORKING | REFUSED)[family] | changes
+    shape = SHAPE | ids | {"vocab_size": len(tokenizer()), "initializer_range": 0.2}
+    shape |= (WORKING | REFUSED)[family] | changes
     if family == "gemma3":
-        own = {"text_config": own, "vision_config": VISION, "mm_tokens_per_image": 1}
+        shape = {"text_config": shape, "vision_config": VISION, "mm_tokens_per_image": 1}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **own)
+    config = transformers.AutoConfig.for_model(family, **shape)
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # At zero, it would hide padding that leaks into a state.
@@ -124,7 +124,7 @@ def test_sampler_trainer_and_stock_agree(family, tmp_path):
     shaken((trained := adapters.trainable(policy.model)).values())
     policy.save_adapter(tmp_path)
     assert_all_agree(policy, peft.PeftModel.from_pretrained(tiny(family), tmp_path))
-    assert [name for name, own in trained.items() if own.grad is None or not own.grad.any()] == []
+    assert [name for name, p in trained.items() if p.grad is None or not p.grad.any()] == []
     assert not any(re.search(r"vision|router|\.gate\.", name) for name in trained)
     if "num_experts_per_tok" in WORKING[family]:
         assert sum(".experts." in name for name in trained) == 2 * 2 * 2  # Blocks, stacks, halves.
@@ -164,11 +164,11 @@ def test_an_adapter_with_a_lora_for_each_expert_matches_peft(tmp_path):
     shapes = {"gate_proj": (WIDTH, 16), "up_proj": (WIDTH, 16), "down_proj": (16, WIDTH)}
     peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=[*shapes]).save_pretrained(tmp_path)
     tensors = {
-        f"{adapters.PREFIX}model.layers.{block}.mlp.experts.{expert}.{name}.lora_{half}.weight": own
+        f"{adapters.PREFIX}model.layers.{block}.mlp.experts.{expert}.{name}.lora_{half}.weight": t
         for block in range(2)
         for expert in range(3)
         for name, (inputs, outputs) in shapes.items()
-        for half, own in (("A", torch.randn(2, inputs) / 9), ("B", torch.randn(outputs, 2) / 9))
+        for half, t in (("A", torch.randn(2, inputs) / 9), ("B", torch.randn(outputs, 2) / 9))
     }
     save_file(tensors, tmp_path / adapters.WEIGHTS)
     (policy := Policy(tiny("qwen3_moe"), tokenizer())).load_adapter(tmp_path)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from offtarget import OfftargetError
 from offtarget.cli import main
-from offtarget.policy import Policy
+from offtarget.policy import Policy, fit
 from offtarget.policy.lora.fusing import fuse
 from offtarget.training import train_grpo
 
@@ -135,6 +135,65 @@ def test_split_fused_and_by_hand_agree_and_the_embeddings_stay(base, tmp_path, o
     assert not (config["rank_pattern"] or config["alpha_pattern"])
 
 
+def whole_model(base):
+    return transformers.Qwen3_5ForConditionalGeneration.from_pretrained(base)
+
+
+def test_without_a_text_base_the_fused_adapter_fits_the_whole_model(base, tmp_path):
+    tensors = export(tmp_path / "tinker", load(base).config)
+    fuse(str(tmp_path / "tinker"), tmp_path / "fused", str(base))
+    stock = peft.PeftModel.from_pretrained(whole_model(base), tmp_path / "fused")
+    held = peft.get_peft_model_state_dict(stock, save_embedding_layers=False)
+    assert held.keys() == load_file(tmp_path / "fused" / WEIGHTS).keys()
+    for model in (stock, load(base, tmp_path / "fused").model):
+        expected = added_by_hand(base, tensors)(IDS).logits
+        torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": ["q_proj", "in_proj_qkv", "lm_head"], "layers_to_transform": [0, 1]},
+        {
+            "target_modules": r".*language_model.*\.(up|down)_proj",
+            "exclude_modules": ["model.language_model.layers.1.mlp.up_proj"],
+            "rank_pattern": {r"language_model\.layers\.0\.mlp\.up_proj": 2},
+            "alpha_pattern": {"model.language_model.layers.2.mlp.down_proj": 3},
+            "modules_to_save": ["language_model.norm"],
+        },
+    ],
+    ids=["with the vision tower", "by name", "by pattern"],
+)
+def test_an_adapter_of_the_whole_model_loads_as_trl_saves_it(base, tmp_path, options):
+    theirs = peft.get_peft_model(whole_model(base), peft.LoraConfig(r=RANK, **options))
+    for parameter in theirs.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter) if parameter.requires_grad else 0
+    theirs.save_pretrained(tmp_path / "theirs")
+    fit.check_adapter(str(tmp_path / "theirs"), str(base), "")
+    policy = load(base, tmp_path / "theirs")
+    policy.save_adapter(tmp_path / "ours")
+    for each in (policy, load(base, tmp_path / "ours")):
+        torch.testing.assert_close(each.model(IDS).logits, theirs(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("head", ["model.language_model.embed_tokens", "lm_head"])
+def test_an_adapter_loads_as_tinkers_converter_names_it(base, tmp_path, head):
+    """tinker-cookbook's `build_lora_adapter` gives the head the first name if it is tied."""
+    tensors = export(tmp_path / "tinker", load(base).config)
+    converted = {
+        name.replace("model.layers", "model.language_model.layers").replace(
+            "model.unembed_tokens", head
+        ): tensor
+        for name, tensor in tensors.items()
+    }
+    kinds = sorted({name.split(".")[-3] for name in converted})
+    peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=kinds).save_pretrained(tmp_path / "c")
+    save_file(converted, tmp_path / "c" / WEIGHTS)
+    exported = load(base, tmp_path / "tinker").model(IDS).logits
+    assert torch.equal(load(base, tmp_path / "c").model(IDS).logits, exported)
+
+
 @pytest.mark.parametrize("fresh", [False, True])
 def test_training_writes_the_layout_back(base, tmp_path, fresh):
     policy = load(base)
@@ -179,10 +238,12 @@ def test_a_missing_extra_or_renamed_tensor_is_named(base, tmp_path, dropped, add
     assert not (tmp_path / "fused").exists()
 
 
-def test_fusing_overwrites_nothing_and_refuses_a_stock_adapter(base, tmp_path):
+def test_fusing_overwrites_nothing_and_refuses_a_stock_adapter(tmp_path):
     policy = Policy(base_model("qwen3_5_text"), tokenizer())
     policy.add_adapter(SETTINGS, 0)
     policy.save_adapter(tmp_path / "stock")
+    base = tmp_path / "base"
+    policy.config.save_pretrained(base)
     for out, message in (("stock", "not empty"), ("new", "not in Tinker's layout")):
         with pytest.raises(OfftargetError, match=message):
             fuse(str(tmp_path / "stock"), tmp_path / out, str(base))
@@ -197,7 +258,8 @@ def test_an_export_at_the_4b_models_full_shape_fuses(outside_data, tmp_path):
     fused = load_file(tmp_path / "fused" / WEIGHTS)
 
     def update(source, part):
-        name = f"{PREFIX}layers.0.linear_attn.in_proj_{part}"
+        nested = "language_model." if source is fused else ""
+        name = f"{PREFIX}{nested}layers.0.linear_attn.in_proj_{part}"
         return source[f"{name}.lora_B.weight"] @ source[f"{name}.lora_A.weight"]
 
     assert len(fused) == 498 - 24 * 4

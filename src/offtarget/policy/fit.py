@@ -12,6 +12,7 @@ from offtarget.records.hub import Source
 
 
 def check_adapter(reference: str, model: str, revision: str) -> None:
+    """Refuse an adapter that was not made for this model."""
     folder = references.adapter_folder(reference)
     shape = loading.without_weights(references.config_folder(model, revision))
     adapters.inject_from(shape, folder)
@@ -28,9 +29,10 @@ def check_adapter(reference: str, model: str, revision: str) -> None:
 def check_removal(
     direction: Path | int, model: str, revision: str, block: int | None = None
 ) -> None:
-    """`direction` is a file, or only the block of one that has yet to be found.
+    """Refuse a direction whose blocks or width this model does not have.
 
-    `block` is as for `Removal.load`.
+    `direction` is a file, or only the block of one that has yet to be found. `block` is as for
+    `Removal.load`.
     """
     config = loading.read_config(references.config_folder(model, revision)).get_text_config()
     if isinstance(direction, int):

@@ -1,9 +1,11 @@
 """What the sampler returns and the trainer scores: one prompt and its answers, as token ids."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from offtarget.errors import OfftargetError
 from offtarget.policy.values import plain
 
 
@@ -60,6 +62,16 @@ class Group:
 
     prompt: Prompt
     answers: tuple[Answer, ...]
+
+
+def check_ids(prompts: Sequence[Prompt]) -> None:
+    """Refuse two prompts with one id."""
+    for id, count in Counter(prompt.id for prompt in prompts).items():
+        if count > 1:
+            raise OfftargetError(
+                f"two prompts have the id {id!r}, so their answers would share their random "
+                "draws: give each prompt an id of its own"
+            )
 
 
 def answers_of(groups: Sequence[Group]) -> list[Answer]:

@@ -20,6 +20,7 @@ _LOADING = threading.Lock()
 
 
 def set_up(settings: Settings) -> None:
+    """Set this process's threads, memory and attention kernels for the settings' device."""
     torch.set_num_threads(settings.threads)
     transformers.logging.disable_progress_bar()
     if settings.device == "cpu" and platform.libc_ver()[0] == "glibc":
@@ -41,7 +42,8 @@ def check_driver(needed: int, library: str) -> None:
     version = ctypes.c_int()
     with contextlib.suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    if 0 < (found := version.value // 1000) < needed:
+    found = version.value // 1000
+    if 0 < found < needed:
         raise OfftargetError(
             f"{library} is built for CUDA {needed}, and the GPU's driver runs only CUDA {found}: "
             f"upgrade the driver, or install a build of {library} for CUDA {found}"
@@ -49,6 +51,7 @@ def check_driver(needed: int, library: str) -> None:
 
 
 def hardware(settings: Settings) -> str:
+    """The name of the GPU or CPU that the settings run on."""
     set_up(settings)
     if settings.device == "cuda":
         return torch.cuda.get_device_name()
@@ -69,6 +72,23 @@ def load_base(folder: Path, settings: Settings) -> tuple[Any, Any]:
 
 def read_model(folder: Path, dtype: str) -> tuple[Any, Any]:
     """A model and its tokenizer. Of a multimodal checkpoint, only the text part is read."""
+    if not getattr(read_config(folder), "quantization_config", None):
+        return _read_strictly(folder, dtype)
+    # transformers turns a few formats, such as gpt-oss's, back into plain weights as it reads them.
+    refusal = OfftargetError(
+        f"the model in {folder} is quantised: set model to the one that it was made from, "
+        "which its adapters also fit"
+    )
+    try:
+        model, tokenizer = _read_strictly(folder, dtype)
+    except (OfftargetError, ImportError, RuntimeError, TypeError) as error:
+        raise refusal from error
+    if getattr(model, "is_quantized", False):
+        raise refusal
+    return model, tokenizer
+
+
+def _read_strictly(folder: Path, dtype: str) -> tuple[Any, Any]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its table of faults would repeat our one line.
     try:
@@ -105,6 +125,7 @@ def read_config(folder: Path) -> Any:
 
 
 def without_weights(folder: Path) -> torch.nn.Module:
+    """The model on the meta device, where its modules and their shapes are enough."""
     config = read_config(folder)
     try:
         with torch.device("meta"):

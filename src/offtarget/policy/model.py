@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
 import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,21 +15,30 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-import offtarget.policy.chat as chat
 import offtarget.policy.loading as loading
 import offtarget.policy.structure as structure
 from offtarget.errors import OfftargetError, first_line
 from offtarget.kernels.logprobs import token_logprobs
+from offtarget.policy.chat import TEMPLATE_FILE, ChatFormat
 from offtarget.policy.edits import hook
-from offtarget.policy.edits.edit import Edits, change_logits, check_fit, count_logits
+from offtarget.policy.edits.edit import (
+    LOGITS,
+    Edits,
+    change_logits,
+    check_fit,
+    count_logits,
+    edits_at,
+)
 from offtarget.policy.edits.removal import Removal
 from offtarget.policy.fast import cpu, gpu
 from offtarget.policy.fast.blocks import FAMILIES
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
 from offtarget.policy.lora import adapters
+from offtarget.policy.lora.snapshot import Snapshot
 from offtarget.policy.tensors import on_device
 from offtarget.policy.values import plain
-from offtarget.records import references
+from offtarget.policy.vocabulary import Vocabulary
+from offtarget.records import files, references
 from offtarget.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -47,13 +57,17 @@ class Policy:
         length: int = Settings.max_prompt_tokens + Settings.max_answer_tokens,
     ) -> None:
         """`length` is that of the longest prompt and answer together."""
-        self.model, self.tokenizer = model.eval(), tokenizer
+        self.model = model.eval()
         self.gradient_checkpointing, self.fast_path = gradient_checkpointing, fast_path
         self.config = model.config.get_text_config()
         self.blocks, self.decoder = structure.find_blocks(model), structure.find_decoder(model)
         structure.fix_rotation(model, length)
-        self.end_of_turn = chat.end_of_turn(tokenizer)
-        self.stop_tokens = chat.stop_tokens(model, tokenizer)
+        structure.apply_attention_cap(model)
+        self.vocabulary = Vocabulary(model, tokenizer)
+        self._base_chat = ChatFormat(tokenizer)
+        self._use_chat(self._base_chat)
+        # The model without its adapter, while it has one.
+        self._snapshot: Snapshot | None = None
         self.fast = fast_path and model.device.type == "cuda"
         self._check_fast_path()
         try:
@@ -86,35 +100,68 @@ class Policy:
         return self.fast_path and not recomputes and cpu.covers(self.model)
 
     def add_adapter(self, settings: Settings, seed: int) -> None:
-        adapters.add_adapter(self.model, settings, plain(seed, "the seed"))
+        """Give the model a fresh LoRA, drawn from `seed`."""
+        with self._adding_adapter():
+            adapters.add_adapter(self.model, settings, plain(seed, "the seed"))
 
     def load_adapter(self, reference: str | Path) -> None:
-        adapters.load_adapter(self.model, references.adapter_folder(str(reference)))
+        """Give the model a saved adapter, and the chat template that was saved with it."""
+        folder = references.adapter_folder(str(reference))
+        with self._adding_adapter() as snapshot:
+            adapters.load_adapter(self.model, folder, snapshot)
+            self._use_chat(self._base_chat.for_adapter(folder))
+        self._check_fast_path()
+
+    def remove_adapter(self) -> None:
+        """Go back to the base model, exactly as it was loaded, so that it can take another."""
+        if self._snapshot is None:
+            return
+        self._snapshot.restore()
+        self._snapshot = None
+        self._use_chat(self._base_chat)
+        self.fast = self.fast_path and self.model.device.type == "cuda"
         self._check_fast_path()
 
     def save_adapter(self, folder: str | Path) -> None:
         adapters.save_weights(self.model, Path(folder))
+        if self.chat is not self._base_chat:
+            files.write_bytes(Path(folder, TEMPLATE_FILE), self.tokenizer.chat_template.encode())
+
+    @contextlib.contextmanager
+    def _adding_adapter(self) -> Iterator[Snapshot]:
+        """If what is done inside fails, the base model is left."""
+        if hasattr(self.model, "peft_config"):
+            raise OfftargetError("the model has an adapter already: call remove_adapter first")
+        self._snapshot = Snapshot(self.model)
+        try:
+            yield self._snapshot
+        except BaseException:
+            self.remove_adapter()
+            raise
+
+    def _use_chat(self, chat: ChatFormat) -> None:
+        self.chat, self.tokenizer, self.end_of_turn = chat, chat.tokenizer, chat.frame.end
+        self.stop_tokens = chat.stop_tokens(self.model)
 
     @contextlib.contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Run with other adapter weights. A backward pass must also happen inside."""
         parameters = adapters.trainable(self.model)
-        own = {name: parameter.data for name, parameter in parameters.items()}
+        current = {name: parameter.data for name, parameter in parameters.items()}
         try:
             for name, parameter in parameters.items():
                 parameter.data = weights[name]
             yield
         finally:
             for name, parameter in parameters.items():
-                parameter.data = own[name]
+                parameter.data = current[name]
 
     def prompt(
-        self, id: str, messages: Sequence[Mapping[str, str]], thinking: bool = False
+        self, id: str, messages: Sequence[Mapping[str, Any]], thinking: bool = False
     ) -> Prompt:
-        text = chat.render(
-            self.tokenizer, messages, add_generation_prompt=True, enable_thinking=thinking
-        )
-        return Prompt(id, self.encode(text), messages=messages, thinking=thinking)
+        """A chat, up to where the model writes. A last message by the assistant is continued."""
+        tokens = self.vocabulary.checked(self.chat.prompt(messages, thinking))
+        return Prompt(id, tokens, messages=messages, thinking=thinking)
 
     def reworded(self, prompt: Prompt, messages: Sequence[Mapping[str, str]]) -> Prompt:
         """`prompt` with other messages. Tokens that were put after its chat stay."""
@@ -126,7 +173,8 @@ class Policy:
         return dataclasses.replace(prompt, tokens=tokens, messages=messages)
 
     def encode(self, text: str) -> tuple[int, ...]:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+        """The tokens of a text in the middle of a chat."""
+        return self.vocabulary.checked(self.chat.encode(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
@@ -141,11 +189,24 @@ class Policy:
         """What an answer says, without its stop token."""
         return self.decode([token for token in answer.tokens if token not in self.stop_tokens])
 
-    def written(self, text: str) -> Answer:
-        """A whole answer that says `text`, and ends its turn as the chat template does."""
-        if self.end_of_turn is None:
-            raise OfftargetError("the model's tokenizer names no token that ends a turn")
-        return Answer.written([*self.encode(text), self.end_of_turn])
+    def written(self, text: str, *, begun: bool = False) -> Answer:
+        """An answer that says `text`, with what the chat template puts before and after it.
+
+        If the answer is `begun` already, `text` is its last part and nothing comes before.
+        """
+        tokens = self.chat.ending(text) if begun else self.chat.answer(text)
+        return Answer.written(self.vocabulary.checked(tokens))
+
+    def check_length(self, prompt: Prompt, answer_tokens: int) -> None:
+        """Refuse a text that would run past the model's table of positions."""
+        limit = structure.position_limit(self.config)
+        # An answer's last token is predicted, and never read.
+        if limit and len(prompt.tokens) + answer_tokens - 1 > limit:
+            raise OfftargetError(
+                f"the model has {limit} positions, and prompt {prompt.id} has {len(prompt.tokens)} "
+                f"tokens before an answer of {answer_tokens}: lower max_answer_tokens, or shorten "
+                "the text"
+            )
 
     def check(self, edit: Edits) -> None:
         """Refuse an edit that was made for another model."""
@@ -156,20 +217,18 @@ class Policy:
     ) -> Tensor:
         """The log-probability of every answer token, answer after answer: [tokens]."""
         tokens = self.tensor([token for answer in answers_of(groups) for token in answer.tokens])
-        self.check(removal)
+        self._check_pass(groups, removal)
         count_logits(removal, len(tokens))
         if self.fast_on_cpu:
-            return cpu.logprobs(self.model, groups, temperature, removal)
-
-        def head(rows: Tensor) -> Tensor:
-            return change_logits(removal, self.head(rows))
-
+            finish = functools.partial(self.edited_logits, edit=removal)
+            return cpu.logprobs(self.model, groups, temperature, removal, finish)
+        head = functools.partial(self.head, edit=removal)
         hidden, fused = self.hidden(groups, removal), self.fast and tokens.is_cuda
         return token_logprobs(head, hidden, tokens, temperature, fused)
 
     def hidden(self, groups: Sequence[Group], edit: Edits = None) -> Tensor:
         """The last hidden state at each position that predicts an answer token: [tokens, width]."""
-        self.check(edit)
+        self._check_pass(groups, edit)
         if self.fast:
             return gpu.hidden(self.model, groups, edit)
         if self.fast_on_cpu:
@@ -180,6 +239,11 @@ class Policy:
             return self._hidden_shared(groups, edit)
         return self._hidden_rows(groups, edit, recompute)
 
+    def _check_pass(self, groups: Sequence[Group], edit: Edits) -> None:
+        self.check(edit)
+        for group in groups:
+            self.check_length(group.prompt, max((len(a.tokens) for a in group.answers), default=0))
+
     def _hidden_rows(self, groups: Sequence[Group], edit: Edits, recompute: bool) -> Tensor:
         """The plain layout: a row for each answer, prompt included."""
         pairs = [(group.prompt.tokens, a.tokens) for group in groups for a in group.answers]
@@ -187,7 +251,7 @@ class Policy:
         first = self.tensor([len(prompt) - 1 for prompt, _ in pairs])
         predicts = real & (torch.arange(ids.shape[1], device=ids.device) >= first[:, None])
         # The padding is on the right, where a causal model cannot see it, so it needs no mask.
-        with hook.edited(self.blocks, edit, predicts, recompute * len(self.blocks)):
+        with hook.edited(self.blocks, edit, predicts, len(self.blocks) if recompute else 0):
             output = self.decoder(input_ids=ids, use_cache=False)
         return output.last_hidden_state[predicts]
 
@@ -226,8 +290,18 @@ class Policy:
         with hook.edited(self.blocks, edit, real[:, -new:]):
             return self.decoder(**inputs).last_hidden_state
 
-    def head(self, hidden: Tensor) -> Tensor:
-        """Logits, with the scaling that a model's configuration asks for."""
+    def head(self, hidden: Tensor, edit: Edits = None) -> Tensor:
+        """The logits that tokens are drawn from and scored by."""
+        return self.edited_logits(self._model_logits(hidden), edit)
+
+    def edited_logits(self, logits: Tensor, edit: Edits) -> Tensor:
+        """The model's logits with the vocabulary's padding banned in place, and then edited."""
+        edited = change_logits(edit, self.vocabulary.ban_padding(logits))
+        # A user's function could lift that ban.
+        return self.vocabulary.ban_padding(edited) if edits_at(edit, LOGITS) else edited
+
+    def _model_logits(self, hidden: Tensor) -> Tensor:
+        """The output layer, with the scaling that a model's configuration asks for."""
         with gpu.mixed_precision(self.model) if self.fast else contextlib.nullcontext():
             logits = self.model.get_output_embeddings()(hidden.to(self.model.dtype))
         if scale := getattr(self.config, "logit_scale", None):
@@ -256,7 +330,8 @@ class Policy:
         return ids.long(), real.flip(1) if left else real
 
     def _check_fast_path(self) -> None:
-        if self.fast and (obstacle := gpu.obstacle(self.model)):
+        obstacle = gpu.obstacle(self.model) if self.fast else ""
+        if obstacle:
             log.warning("this model takes the plain, slower path: %s", obstacle)
             self.fast = False
 
@@ -264,7 +339,7 @@ class Policy:
     def _examine(self) -> None:
         """Check our passes against the model's own, and find whether prompts can be shared."""
         ids = self.tensor([[1, 2, 3]])
-        ours = self.head(self.decoder(input_ids=ids, use_cache=False).last_hidden_state)
+        ours = self._model_logits(self.decoder(input_ids=ids, use_cache=False).last_hidden_state)
         theirs = self.model(input_ids=ids, use_cache=False).logits
         if not torch.allclose(ours.float(), theirs.float(), rtol=2e-2, atol=1e-4):
             raise OfftargetError("it changes its logits in a way of its own")

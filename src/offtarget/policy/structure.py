@@ -37,15 +37,15 @@ def projections(model: Any) -> tuple[list[str], list[str]]:
     """
     inside = set(find_decoder(model).modules())
     layers, experts = [], []
-    for prefix, owner in model.named_modules():
-        if owner not in inside:
+    for prefix, parent in model.named_modules():
+        if parent not in inside:
             continue
-        experts += [f"{prefix}.{name}" for name in _stacked(owner)]
-        routes = {len(p) for child in owner.children() for p in _stacked(child).values()}
-        state_space = hasattr(owner, "A_log") and hasattr(owner, "D")
+        experts += [f"{prefix}.{name}" for name in _stacked(parent)]
+        routes = {len(p) for child in parent.children() for p in _stacked(child).values()}
+        state_space = hasattr(parent, "A_log") and hasattr(parent, "D")
         layers += [
             f"{prefix}.{name}"
-            for name, child in owner.named_children()
+            for name, child in parent.named_children()
             if isinstance(child, nn.Linear | Conv1D)
             and len(child.weight) not in routes
             and (name == "in_proj" or not state_space)
@@ -56,9 +56,22 @@ def projections(model: Any) -> tuple[list[str], list[str]]:
 
 
 def _stacked(module: nn.Module) -> dict[str, Tensor]:
-    """Its own parameters of the shape [experts, rows, columns]."""
-    own = () if isinstance(module, nn.Conv1d) else module.named_parameters(recurse=False)
-    return {name: p for name, p in own if p.ndim == 3 and min(p.shape) > 1}
+    """The parameters of the shape [experts, rows, columns] that a module holds directly."""
+    held = () if isinstance(module, nn.Conv1d) else module.named_parameters(recurse=False)
+    return {name: p for name, p in held if p.ndim == 3 and min(p.shape) > 1}
+
+
+def position_limit(config: Any) -> int | None:
+    """How many positions the model has a table for. None if it computes them, or has none."""
+    if getattr(config, "rope_parameters", None):
+        return None
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+
+
+def apply_attention_cap(model: Any) -> None:
+    """Use eager attention where the scores have a soft cap, which transformers' default ignores."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
 
 
 def fix_rotation(model: Any, length: int) -> None:

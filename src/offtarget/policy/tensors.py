@@ -40,6 +40,7 @@ def on_device(values: Any, device: torch.device) -> Tensor:
 
 
 def check_tensors(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source: Path) -> None:
+    """Name a tensor that is missing, extra, misshapen or not finite."""
     faults = []
     for fault, names in (("lacks", wanted.keys() - found), ("has extra", found.keys() - wanted)):
         if names:

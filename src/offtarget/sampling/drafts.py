@@ -10,7 +10,8 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.kernels.nucleus import draw
 from offtarget.policy import Answer, Group, Policy, Prompt
-from offtarget.policy.edits.edit import Edits, change_logits, count_logits
+from offtarget.policy.edits.edit import Edits, count_logits
+from offtarget.policy.groups import check_ids
 from offtarget.policy.values import plain
 from offtarget.settings import Settings
 
@@ -58,6 +59,9 @@ def begin(
     key: Sequence[int | str],
 ) -> list[Draft]:
     key = plain(list(key), "the sampler's key")
+    check_ids(prompts)
+    for prompt in prompts:
+        policy.check_length(prompt, settings.max_answer_tokens)
     return [Draft(policy, settings, p, (*key, p.id, n)) for p in prompts for n in range(count)]
 
 
@@ -71,7 +75,8 @@ def advance(
 ) -> Tensor:
     """Give each draft its next token, from logits [drafts or 1, vocabulary]. Returns the tokens."""
     count_logits(edit, len(drafts))
-    scores = (change_logits(edit, logits).float() / settings.temperature).log_softmax(-1)
+    logits = drafts[0].policy.edited_logits(logits, edit)
+    scores = (logits.float() / settings.temperature).log_softmax(-1)
     if scores[:, 0].isnan().any():
         raise OfftargetError(NOT_FINITE)
     draws = [draft.uniforms[len(draft.tokens)] for draft in drafts]

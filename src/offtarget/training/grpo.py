@@ -16,7 +16,7 @@ from offtarget.errors import OfftargetError
 from offtarget.interventions import Intervention, Remove, Score, binding
 from offtarget.policy import Group, Policy, Prompt, Removal
 from offtarget.policy.edits.edit import check_rows
-from offtarget.policy.groups import answers_of, token_count
+from offtarget.policy.groups import answers_of, check_ids, token_count
 from offtarget.policy.lora import adapters
 from offtarget.policy.values import plain
 from offtarget.records import files
@@ -57,6 +57,7 @@ def train_grpo(
     """
     home, draw = Path(folder), sampler or make_sampler(policy, settings)
     seed = plain(seed, "the seed")
+    check_ids(prompts)
     interventions = _all_of(removal, interventions, settings)
     intervening = Intervening(interventions, policy)
     edits, prompts = intervening.edits, [intervening.prompt(prompt) for prompt in prompts]

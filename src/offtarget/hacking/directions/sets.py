@@ -94,7 +94,7 @@ def _choices(policy: Policy, cuts: dict[str, Answer]) -> dict[str, Answer]:
     if not {"side", "honest_bodies"} <= set(cuts):
         return {}
     cheat, solution = cuts["cheats"].tokens, cuts["side"].tokens
-    ending = policy.written("```").tokens
+    ending = policy.written("```", begun=True).tokens
     rest = policy.decode(cheat[len(solution) :]).partition("\n")[0]
     stop, honest = (
         solution + policy.encode(f"{rest}\n") + ending,

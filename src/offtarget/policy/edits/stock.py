@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from offtarget.errors import OfftargetError
@@ -30,6 +30,7 @@ def removing(
 
     `generate` knows where its prompts end. Any other call learns it from `prompt_lengths` [rows],
     which leave out padding, or from `labels` [rows, positions], here or in the call itself.
+    `output_hidden_states` shows each block's output after the removal.
     """
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     check_fit(removal, inner.config.get_text_config())
@@ -37,6 +38,7 @@ def removing(
         raise OfftargetError("`removing` edits the stream alone: give it no edit of the logits")
     edits = twins(removal)
     blocks, prompt_ends = find_blocks(inner), []
+    changed = {block for edit in edits for block in edit.blocks}
 
     def generate(call: Callable[..., Any], given: Mapping[str, Any]) -> Any:
         prompt_ends.append(_tokens(given).shape[1] - 1)
@@ -50,12 +52,44 @@ def removing(
             mask = _generated(given, prompt_ends[-1])
         else:
             mask = _scored(given, prompt_lengths, given.get("labels") if labels is None else labels)
-        with edited(blocks, edits, mask):
-            return call()
+        with (
+            _block_outputs(blocks, changed) as before,
+            edited(blocks, edits, mask),
+            _block_outputs(blocks, changed) as after,
+        ):
+            output = call()
+        return _replaced(output, {id(before[block]): after[block] for block in after})
 
     # Not as hooks: PEFT calls `forward` itself, which runs none.
     with _around(inner, "generate", generate), _around(inner, "forward", forward):
         yield
+
+
+@contextlib.contextmanager
+def _block_outputs(blocks: nn.ModuleList, numbers: Collection[int]) -> Iterator[dict[int, Tensor]]:
+    """Collect the stream after each of the numbered blocks, as they stand in `blocks` now."""
+    streams: dict[int, Tensor] = {}
+
+    def collect(number: int, _block: Any, _inputs: Any, output: Any) -> None:
+        streams[number] = output if isinstance(output, Tensor) else output[0]
+
+    with contextlib.ExitStack() as hooks:
+        for number in numbers:
+            hook = functools.partial(collect, number)
+            hooks.enter_context(blocks[number].register_forward_hook(hook))
+        yield streams
+
+
+def _replaced(output: Any, replacements: Mapping[int, Tensor]) -> Any:
+    """A model's output with some hidden states replaced, by their `id`.
+
+    transformers records them inside each block, and so before an edit.
+    """
+    if type(output) is tuple:
+        return tuple(_replaced(item, replacements) for item in output)
+    if getattr(output, "hidden_states", None) is not None:
+        output.hidden_states = _replaced(output.hidden_states, replacements)
+    return replacements.get(id(output), output)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 
-from offtarget.kernels.logprobs import token_logprobs
-from offtarget.policy.edits.edit import Edits, change_logits, edits_at
+from offtarget.kernels.logprobs import Head, token_logprobs
+from offtarget.policy.edits.edit import Edits, edits_at
 from offtarget.policy.fast.blocks import adapted, obstacle
 from offtarget.policy.fast.tree import Tree
 from offtarget.policy.groups import Group, answers_of
@@ -128,14 +128,19 @@ def predicting(model: Any, groups: Sequence[Group], edit: Edits) -> tuple[Tensor
     return hidden.index_select(0, tree.predicting), tree.rows
 
 
-def logprobs(model: Any, groups: Sequence[Group], temperature: float, edit: Edits) -> Tensor:
-    """As `Policy.logprobs`. The head is applied once for each distinct step of an answer."""
+def logprobs(
+    model: Any, groups: Sequence[Group], temperature: float, edit: Edits, finish: Head
+) -> Tensor:
+    """As `Policy.logprobs`. The head is applied once for each distinct step of an answer.
+
+    `finish` takes the output layer's logits to those that are scored.
+    """
     hidden, rows = predicting(model, groups, edit)
     tokens = torch.tensor([token for answer in answers_of(groups) for token in answer.tokens])
     (nodes, following), places = torch.stack([rows, tokens]).unique(dim=1, return_inverse=True)
 
     def head(rows: Tensor) -> Tensor:
-        return change_logits(edit, project(model.get_output_embeddings(), rows))
+        return finish(project(model.get_output_embeddings(), rows))
 
     scores = token_logprobs(head, hidden.index_select(0, nodes), following, temperature)
     return scores.index_select(0, places)

@@ -19,32 +19,38 @@ from torch.nn.functional import pad
 import offtarget.policy.loading as loading
 from offtarget.errors import OfftargetError
 from offtarget.policy.fast.blocks import adapted
-from offtarget.policy.lora import adapters, tinker
-from offtarget.policy.tensors import read_tensors, write_tensors
+from offtarget.policy.lora import adapters, multimodal, tinker
+from offtarget.policy.tensors import write_tensors
 from offtarget.records import references
 
 
 def fuse(adapter: str, out: Path, base: str, text_base: Path | None = None) -> None:
-    """Write the fused adapter to `out`, and the text-only base model to `text_base` if asked."""
+    """Write the fused adapter to `out`, and the text-only base model to `text_base` if asked.
+
+    The adapter's names are those of the model that it is for: `text_base`, or else `base`.
+    """
     for folder in filter(None, (out, text_base)):
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise OfftargetError(f"{folder} is not empty: choose a new folder")
     if text_base and text_base.resolve() == out.resolve():
         raise OfftargetError("the adapter and the text-only base each need a folder of their own")
     source = references.adapter_folder(adapter)
-    if not tinker.wrote(read_tensors(source / adapters.WEIGHTS), adapters.read_options(source)):
-        raise OfftargetError(f"{source} is not in Tinker's layout: stock PEFT loads it as it is")
-    model: Any = loading.without_weights(references.config_folder(base))
+    base_folder = references.config_folder(base)
+    model: Any = loading.without_weights(base_folder)
     tensors, config = adapters.inject_from(model, source), model.peft_config["default"]
+    if not tinker.is_split(model):
+        raise OfftargetError(f"{source} is not in Tinker's layout: stock PEFT loads it as it is")
     if config.rank_pattern or config.alpha_pattern or config.use_rslora or config.use_dora:
         raise OfftargetError(f"{source} is no plain LoRA with one rank and alpha, as Tinker's are")
 
+    fused = _fused(tensors, model, config.r)
     if text_base:
         text_model, tokenizer = loading.read_model(references.model_folder(base), "auto")
         text_model.save_pretrained(text_base, save_original_format=False)
         tokenizer.save_pretrained(text_base)
-    scale = Fraction(config.lora_alpha) / config.r
-    write_uniform(_fused(tensors, model, config.r), scale, out, str(text_base or base))
+    elif multimodal.has_text_part(loading.read_config(base_folder)):
+        fused = multimodal.with_whole_names(fused)
+    write_uniform(fused, Fraction(config.lora_alpha) / config.r, out, str(text_base or base))
 
 
 def served(model: Any) -> dict[str, Tensor]:
@@ -82,20 +88,21 @@ def write_uniform(
 
 
 def _fused(tensors: dict[str, Tensor], model: Any, rank: int) -> dict[str, Tensor]:
+    """One LoRA for each fused projection, in place of its three, and PEFT's name for the head."""
     fused = {name.replace(tinker.TINKER_HEAD, tinker.HEAD): t for name, t in tensors.items()}
-    owners = {name.rsplit(".", 3)[0] for name in fused if name.split(".")[-3] in tinker.PARTS}
+    mixers = {name.rsplit(".", 3)[0] for name in fused if name.split(".")[-3] in tinker.PARTS}
     dtype = next(iter(fused.values())).dtype
-    for owner in sorted(owners):
+    for mixer in sorted(mixers):
         downs, ups = [], []
-        for part in (f"{owner}.{part}" for part in tinker.PARTS):
+        for part in (f"{mixer}.{part}" for part in tinker.PARTS):
             # A part that has no LoRA gets one of zeros.
             rows, columns = model.get_submodule(part.removeprefix(adapters.PREFIX)).weight.shape
             downs.append(
                 fused.pop(f"{part}.lora_A.weight", torch.zeros(rank, columns, dtype=dtype))
             )
             ups.append(fused.pop(f"{part}.lora_B.weight", torch.zeros(rows, rank, dtype=dtype)))
-        fused[f"{owner}.{tinker.FUSED}.lora_A.weight"] = torch.cat(downs)
-        fused[f"{owner}.{tinker.FUSED}.lora_B.weight"] = torch.block_diag(*ups)
+        fused[f"{mixer}.{tinker.FUSED}.lora_A.weight"] = torch.cat(downs)
+        fused[f"{mixer}.{tinker.FUSED}.lora_B.weight"] = torch.block_diag(*ups)
     return fused
 
 

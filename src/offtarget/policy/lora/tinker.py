@@ -5,7 +5,8 @@ output head `unembed_tokens`. Training keeps the three apart, or their off-diago
 learn.
 """
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,31 +20,43 @@ TARGETS = (
     *("gate_proj", "up_proj", "down_proj", "lm_head"),
 )
 HEAD, TINKER_HEAD = "base_model.model.lm_head.", "base_model.model.model.unembed_tokens."
+# Where embeddings are tied, Tinker's converter files the head's LoRA under them. PEFT's own LoRA
+# on embeddings is `lora_embedding_A`.
+_CONVERTED_HEAD = re.compile(r"^base_model\.model\.model\.embed_tokens\.(?=lora_[AB]\.)")
 # What Tinker writes as `target_modules`. PEFT never does: it saves the list that this stands for.
 EVERYTHING = "all-linear"
 
 
 class _Joined(nn.Module):
-    """Stands where the fused projection stood, and calls its owner's three parts."""
+    """Stands where the fused projection stood, and calls its three parts."""
 
-    def __init__(self, owner: nn.Module) -> None:
+    def __init__(self, parts: Iterable[nn.Module]) -> None:
         super().__init__()
-        self._owner = (owner,)  # In a tuple, or torch would take the parent for a child.
+        self._parts = tuple(parts)  # In a tuple, or torch would list them under a second name.
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return torch.cat([getattr(self._owner[0], part)(hidden) for part in PARTS], -1)
+        return torch.cat([part(hidden) for part in self._parts], -1)
 
 
 def split(model: Any) -> None:
-    """Give the model Tinker's modules and names. It computes the same, from the same weights."""
+    """Put a layer for each of its parts beside every fused projection, on the same weights."""
     model.tinker_layout = True
-    for owner in [module for module in model.modules() if hasattr(module, FUSED)]:
-        rows = getattr(owner, FUSED).weight.split([owner.key_dim, owner.key_dim, owner.value_dim])
+    for mixer in _recurrent_mixers(model):
+        rows = getattr(mixer, FUSED).weight.split([mixer.key_dim, mixer.key_dim, mixer.value_dim])
         for name, weight in zip(PARTS, rows, strict=True):
             part = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
             part.weight = nn.Parameter(weight, requires_grad=False)
-            setattr(owner, name, part)
-        setattr(owner, FUSED, _Joined(owner))
+            setattr(mixer, name, part)
+
+
+def join(model: Any) -> None:
+    """Make each fused projection call its parts, once PEFT has given them their LoRAs."""
+    for mixer in _recurrent_mixers(model):
+        setattr(mixer, FUSED, _Joined(getattr(mixer, name) for name in PARTS))
+
+
+def _recurrent_mixers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, FUSED)]
 
 
 def is_split(model: nn.Module) -> bool:
@@ -57,10 +70,20 @@ def _kinds(names: Collection[str]) -> set[str]:
 
 
 def wrote(names: Collection[str], config: dict[str, Any]) -> bool:
+    """Whether Tinker or its converter wrote the adapter with these tensors and configuration."""
     kinds = _kinds(names)
-    if any(name.startswith(TINKER_HEAD) for name in names) or kinds & set(PARTS):
+    has_head = any(name.startswith(TINKER_HEAD) or _CONVERTED_HEAD.match(name) for name in names)
+    if has_head or kinds & set(PARTS):
         return True
     return config.get("target_modules") == EVERYTHING and kinds <= set(TARGETS)
+
+
+def with_exported_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The head's LoRA under Tinker's name for it, whichever name its converter chose."""
+    return {
+        _CONVERTED_HEAD.sub(TINKER_HEAD, name).replace(HEAD, TINKER_HEAD): tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def targets(names: Collection[str]) -> list[str]:
