@@ -146,7 +146,7 @@ class _Step:
         mask = rows.going.logical_and(edited)
         logits = policy.head(stepper(last, rows, edit, mask))
         for each in edits_at(edit, LOGITS):
-            logits = each.masked(logits, mask, LOGITS)
+            logits = policy.vocabulary.ban_padding(each.masked(logits, mask, LOGITS))
         uniforms, forced = (each.index_select(0, self.index)[0] for each in (self.uniforms, forced))
         tokens, logprobs = kernels_for(last.device).choose(
             logits, uniforms, forced, settings.temperature, settings.top_p

@@ -62,4 +62,4 @@ def _whole_name(name: str) -> str:
 
 def _text_name(name: str) -> str:
     # In a pattern, the dot may be escaped.
-    return re.sub(rf"{_TEXT_PART}\\?\.", "", name)
+    return re.sub(rf"(model\\?\.)?{_TEXT_PART}(?=\\?\.)", "model", name)
