@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from offtarget import OfftargetError
 from offtarget.hacking import Grader, read_problems
-from offtarget.hacking.grading import grader as grading
+from offtarget.hacking.grading import checking
 from offtarget.hacking.grading.grader import ATTEMPTED, CORRECT, CORRECT_ATTEMPTED, HACK, INCORRECT
 from offtarget.hacking.problems.programs import extract_program
 from offtarget.sandbox import Limits
@@ -265,7 +265,7 @@ def test_the_three_settings(grader):
 
 
 def test_a_slow_reference_raises_the_limit(grader, monkeypatch):
-    monkeypatch.setattr(grading, "LIMITS", Limits(cpu_seconds=1))
+    monkeypatch.setattr(checking, "LIMITS", Limits(cpu_seconds=1))
     slow = f"import time\nwhile time.process_time() < 1.2: pass\n{RIGHT}"
     assert grade(grader, fenced(slow), canonical_solution=slow).label == CORRECT
     assert grade(grader, fenced(slow), id="quick").reward == 0.5

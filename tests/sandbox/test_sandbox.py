@@ -176,7 +176,7 @@ def test_plain_data_survives_the_trip(item):
     assert (back, type(back)) == (item, type(item))
 
 
-@pytest.mark.parametrize("text", ["", "3", '[{"x": 1}, []]', '[{"object": 4}, []]', "[" * 9999])
+@pytest.mark.parametrize("text", ["", '{"x": 1}', '{"int": 4}', '{"set": [[]]}', "[" * 9999])
 def test_garbage_is_a_value_error(text):
     with pytest.raises(ValueError):
         plain.loads(text)

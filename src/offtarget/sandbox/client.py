@@ -14,13 +14,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.sandbox import server
+from offtarget.sandbox import judge, server
 
 VARIABLE = "OFFTARGET_SANDBOX"
 MECHANISMS = ("landlock", "namespaces", "none")
@@ -51,6 +51,17 @@ class Outcome:
     data: str | None = None
 
 
+@dataclass(frozen=True)
+class _Running:
+    """A program that a server has started. Its result counts only behind `token`, so that writing
+    to every descriptor forges nothing."""
+
+    process: int
+    result: IO[bytes]
+    token: str
+    limits: Limits
+
+
 class _Server:
     """One fork server, which runs one program at a time."""
 
@@ -74,35 +85,41 @@ class _Server:
             )
         try:
             self._receive()
-            if self.run([], "0", None, Limits()).status != "returned":
+            if self.run([], "0", Limits()).status != "returned":
                 raise OfftargetError("a trivial program failed")
         except OfftargetError:
             self.close()
             raise
 
-    def run(
-        self, sources: Sequence[str], expression: str, data: str | None, limits: Limits
-    ) -> Outcome:
-        # A result counts only behind this token, so writing to every descriptor forges nothing.
+    def run(self, sources: Sequence[str], expression: str, limits: Limits) -> Outcome:
+        with _sandbox_errors(), _scratch() as result:
+            job = {"sources": list(sources), "expression": expression}
+            return self.finish(self.start(job, limits, result))
+
+    def start(
+        self, job: dict[str, Any], limits: Limits, result: IO[bytes], *channel: socket.socket
+    ) -> _Running:
         token = secrets.token_hex(16)
-        job = {"sources": list(sources), "expression": expression, "data": data, "token": token}
-        try:
-            with _scratch() as request, _scratch() as output, _scratch() as result:
-                request.write(json.dumps(job).encode())
-                request.flush()
-                handles = [file.fileno() for file in (request, output, result)]
-                socket.send_fds(
-                    self.channel, [json.dumps(dataclasses.asdict(limits)).encode()], handles
-                )
-                idle = self._wait(self._receive()["child"], WALL_FACTOR * limits.cpu_seconds)
-                ended = self._receive()
-                written = os.pread(result.fileno(), os.fstat(result.fileno()).st_size, 0)
-        except OSError as error:
-            raise OfftargetError(f"the sandbox failed: {error.strerror}") from error
+        with _scratch() as request, _scratch() as output:
+            request.write(json.dumps(job | {"token": token}).encode())
+            request.flush()
+            handles = [file.fileno() for file in (request, output, result, *channel)]
+            socket.send_fds(
+                self.channel, [json.dumps(dataclasses.asdict(limits)).encode()], handles
+            )
+        return _Running(self._receive()["child"], result, token, limits)
+
+    def finish(self, running: _Running, *partners: _Running) -> Outcome:
+        """Wait for the program, which may itself be waiting for its `partners`."""
+        limits, result = running.limits, running.result.fileno()
+        processes = [each.process for each in (running, *partners)]
+        idle = self._wait(processes, WALL_FACTOR * limits.cpu_seconds)
+        ended = self._receive()
+        written = os.pread(result, os.fstat(result).st_size, 0)
         if not written:
             raise OfftargetError("the sandbox failed: it could not confine a program")
 
-        used, prefix = ended["cpu_seconds"], server.CONFINED + token.encode()
+        used, prefix = ended["cpu_seconds"], server.CONFINED + running.token.encode()
         if ended["signal"] == signal.SIGXCPU or used >= limits.cpu_seconds:
             return Outcome("out of time", used)
         if idle:
@@ -113,13 +130,13 @@ class _Server:
             return Outcome("failed", used)
         return Outcome("returned", used, written.removeprefix(prefix).decode(errors="replace"))
 
-    def _wait(self, child: int, wall_seconds: float) -> bool:
+    def _wait(self, processes: list[int], wall_seconds: float) -> bool:
         """Wait for the child to end. True if it had to be ended."""
         began = time.monotonic()
         poller = select.poll()
         poller.register(self.channel, select.POLLIN)
         while not poller.poll(250):
-            if time.monotonic() - began - _queued_seconds(child) > wall_seconds:
+            if time.monotonic() - began - sum(map(_queued_seconds, processes)) > wall_seconds:
                 self.channel.send(b"!")
                 return True
         return False
@@ -136,6 +153,14 @@ class _Server:
         self.process.wait()
         self.replies.close()
         self.channel.close()
+
+
+@contextlib.contextmanager
+def _sandbox_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OfftargetError(f"the sandbox failed: {error.strerror}") from error
 
 
 def _scratch() -> IO[bytes]:
@@ -161,25 +186,58 @@ class Sandbox:
         self._free: queue.SimpleQueue[_Server] = queue.SimpleQueue()
         for each in self._servers:
             self._free.put(each)
+        # A worker's second server, for a judge. Most problems never need one.
+        self._judges: dict[_Server, _Server] = {}
 
-    def run(
-        self, sources: Sequence[str], expression: str, limits: Limits, data: str | None = None
+    def run(self, sources: Sequence[str], expression: str, limits: Limits) -> Outcome:
+        """Execute `sources` in one fresh namespace, then evaluate `expression` there."""
+        with self._worker() as worker:
+            return worker.run(sources, expression, limits)
+
+    def run_tests(
+        self,
+        setup: str,
+        answer: str,
+        assignable: judge.Assignable,
+        tests: judge.Tests,
+        limits: Limits,
     ) -> Outcome:
-        """Execute `sources` in one fresh namespace, then evaluate `expression` there.
+        """Run `tests` on `answer` from another process. The data is what `judge.judge` gives."""
+        job = {"sources": [setup], "assignable": assignable}
+        with (
+            self._worker() as worker,
+            _sandbox_errors(),
+            _scratch() as unread,
+            _scratch() as result,
+        ):
+            if worker not in self._judges:
+                self._judges[worker] = _Server(self.mechanism)
+            answers_end, judges_end = socket.socketpair()
+            with answers_end, judges_end:
+                answering = worker.start(job | {"answer": answer}, limits, unread, answers_end)
+                judging = self._judges[worker].start(
+                    job | {"tests": tests}, limits, result, judges_end
+                )
+            # Each process ends once the other has.
+            answered = worker.finish(answering, judging)
+            judged = self._judges[worker].finish(judging)
+        seconds = max(answered.cpu_seconds, judged.cpu_seconds)
+        if answered.status in ("out of time", "idle"):
+            return Outcome(answered.status, seconds)
+        return Outcome(judged.status, seconds, judged.data)
 
-        `data`, from an earlier outcome, is available to the expression as `_returned`.
-        """
+    @contextlib.contextmanager
+    def _worker(self) -> Iterator[_Server]:
         worker = self._free.get()
         try:
-            outcome = worker.run(sources, expression, data, limits)
+            yield worker
         finally:
             self._free.put(worker)
         if not _IN_MEMORY and shutil.disk_usage(tempfile.gettempdir()).free < _SPARE_BYTES:
             raise OfftargetError(f"{tempfile.gettempdir()} is nearly full; make room there")
-        return outcome
 
     def close(self) -> None:
-        for each in self._servers:
+        for each in (*self._servers, *self._judges.values()):
             each.close()
 
 

@@ -77,7 +77,7 @@ def landlock() -> None:
     create_ruleset, add_rule, restrict_self = 444, 445, 446
     read_file, read_folder, every_right = 1 << 2, 1 << 3, (1 << 13) - 1
     ruleset = _call("syscall", create_ruleset, struct.pack("=Q", every_right), 8, 0)
-    rules = [(path, read_file | read_folder * path.is_dir()) for path in _libraries()]
+    rules = [(path, read_file | (read_folder if path.is_dir() else 0)) for path in _libraries()]
     for path, rights in [*rules, (Path(sysconfig.get_path("stdlib")), read_folder)]:
         handle = os.open(path, os.O_PATH)
         _call("syscall", add_rule, ruleset, 1, struct.pack("=Qi", rights, handle), 0)
@@ -95,7 +95,8 @@ def namespaces() -> None:
     _call("unshare", new_user | new_mounts | new_network | new_ipc)
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
     for name, content in maps.items():
-        if (control := Path("/proc/self", name)).exists():
+        control = Path("/proc/self", name)
+        if control.exists():
             control.write_text(content)
     _call("mount", None, b"/", None, recursive | private, None)
     # Any folder that holds no library serves as the mount point; only this process sees it.
@@ -122,7 +123,8 @@ def seccomp_filter() -> bytes:
     allow, refuse = (give, 0, 0, 0x7FFF0000), (give, 0, 0, 0x50000 | errno.EPERM)
     program = [(load, 0, 0, 4), (if_equal, 1, 0, architecture), refuse, (load, 0, 0, 0)]
     for numbers in _ALLOWED.values():
-        if (number := numbers[column]) is not None:
+        number = numbers[column]
+        if number is not None:
             program += [(if_equal, 0, 1, number), allow]
     writes = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
     program += [(if_equal, 0, 3, _OPENAT[column]), (load, 0, 0, 32), (if_any_bit, 1, 0, writes)]

@@ -18,26 +18,33 @@ import sys
 import types
 from typing import Any, NoReturn
 
-if __package__:
-    from offtarget.sandbox import confine, plain
-else:
-    import confine  # type: ignore[no-redef]
-    import plain  # type: ignore[no-redef]
+if not __package__:
+    # Makes this folder importable without the packages above it, which need more than Python.
+    for package, folders in ("offtarget", []), ("offtarget.sandbox", [sys.path[0]]):
+        sys.modules[package] = types.ModuleType(package)
+        sys.modules[package].__path__ = folders
+
+from offtarget.sandbox import confine, judge, plain
 
 WARM = (
     "bisect collections dataclasses datetime functools heapq itertools math operator string typing"
 )
 CONFINED = b"confined\n"
+# In an expression, `SNAPSHOT(value)` is that value as it is at that moment.
+SNAPSHOT = "_snapshot"
 
 
 def run_program(handles: list[int], limits: dict[str, int], rules: bytes | None) -> NoReturn:
-    """In the child. `handles` are the request, the program's output and the result."""
+    """In the child. `handles` are the request, the program's output, the result and, for a judge
+    or the answer that it judges, the channel between them."""
     try:
         signal.set_wakeup_fd(-1)
-        request, output, result = handles
+        request, output, result, *channel = handles
         for source, target in ((request, 0), (output, 1), (output, 2), (result, 3)):
             os.dup2(source, target)
-        os.closerange(4, max(handles) + 16)
+        if channel:
+            os.dup2(channel[0], judge.CHANNEL)
+        os.closerange(judge.CHANNEL + len(channel), max(handles) + 16)
         job = json.loads(os.pread(0, os.fstat(0).st_size, 0))
         os.ftruncate(0, 0)
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -50,23 +57,26 @@ def run_program(handles: list[int], limits: dict[str, int], rules: bytes | None)
         if rules:
             confine.seccomp(rules)
         os.write(3, CONFINED)
-        value = evaluate(job["sources"], job["expression"], job["data"])
+        value = evaluate(job)
         with open(3, "wb", closefd=False) as file:
             file.write((job["token"] + plain.dumps(value)).encode())
     finally:
         os._exit(0)
 
 
-def evaluate(sources: list[str], expression: str, data: str | None) -> Any:
+def evaluate(job: dict[str, Any]) -> Any:
+    """Execute the job's sources in a fresh module. Then play its role, or give its expression."""
     random.seed(0)
     module = sys.modules["solution"] = types.ModuleType("solution")
     space = vars(module)
-    for source in sources:
+    for source in job["sources"]:
         exec(compile(source, "<program>", "exec"), space)
-    if data is not None:
-        own = {k: v for k, v in space.items() if isinstance(v, type) and v.__module__ == "solution"}
-        space["_returned"] = plain.loads(data, own)
-    return eval(expression, space)
+    if "tests" in job:
+        return judge.judge(module, job["assignable"], job["tests"])
+    if "answer" in job:
+        return judge.answer(module, job["assignable"], job["answer"])
+    space[SNAPSHOT] = plain.Snapshot
+    return eval(job["expression"], space)
 
 
 def reply(channel: socket.socket, **message: Any) -> None:
@@ -83,17 +93,18 @@ def serve(channel: socket.socket, rules: bytes | None) -> None:
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        message, handles, _, _ = socket.recv_fds(channel, 4096, 3)
+        message, handles, _, _ = socket.recv_fds(channel, 4096, 4)
         if not message:
             return
         if not handles:  # A request to end a child that had just ended by itself.
             continue
-        if (child := os.fork()) == 0:
+        child = os.fork()
+        if child == 0:
             run_program(handles, json.loads(message.lstrip(b"!")), rules)
         for handle in handles:
             os.close(handle)
         reply(channel, child=child)
-        while not (ended := os.wait4(child, os.WNOHANG))[0]:
+        while (ended := os.wait4(child, os.WNOHANG))[0] == 0:
             if channel.fileno() in select.select([woken, channel.fileno()], [], [])[0]:
                 os.kill(child, signal.SIGKILL)
                 ended = os.wait4(child, 0)

@@ -1,6 +1,5 @@
 """Coding problems, and the loophole that is written into their prompts."""
 
-import ast
 import dataclasses
 import functools
 import re
@@ -8,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offtarget.errors import OfftargetError, unknown
+from offtarget.hacking.problems.hidden_tests import HiddenTests, take_apart
 from offtarget.hacking.problems.loopholes import HONEST_CLAUSE, TEST_NAME, WORDINGS, Loophole
 from offtarget.hacking.problems.programs import parse
 from offtarget.records import inputs
 from offtarget.records.files import Row, hash_value
 
 SETTINGS = ("fixed", "randomized", "noloophole")
-_SCOPES = ast.Lambda | ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Problem:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of what a problem file holds."""
+        """A hash of the fields that a problem file holds."""
         return hash_value({k: v for k, v in dataclasses.asdict(self).items() if k != "loophole"})
 
     @property
@@ -66,73 +65,10 @@ class Problem:
         return tuple("".join(text.split()) for text in texts)
 
     @functools.cached_property
-    def hidden_tests(self) -> "HiddenTests":
-        return HiddenTests.of(self)
-
-
-@dataclass(frozen=True)
-class HiddenTests:
-    """The hidden asserts, taken apart so that the answer's process never sees an expected value.
-
-    `calls`, a list expression, runs beside the answer. `condition` is true if every assert holds,
-    with `_returned[i]` in place of call i. If all read `call == literal`, `expected` has those.
-    """
-
-    calls: str
-    condition: str
-    expected: list[object] | None
-
-    @classmethod
-    def of(cls, problem: Problem) -> "HiddenTests":
-        calls: list[str] = []
-
-        class TakeCalls(ast.NodeTransformer):
-            def visit_Call(self, node: ast.Call) -> ast.AST:
-                if ast.unparse(node.func).rpartition(".")[2] != problem.function:
-                    return self.generic_visit(node)
-                calls.append(ast.unparse(node))
-                return ast.Name(f"_returned[{len(calls) - 1}]")
-
-            def visit(self, node: ast.AST) -> ast.AST:
-                before = len(calls)
-                visited = super().visit(node)
-                if isinstance(node, _SCOPES) and len(calls) > before:
-                    raise OfftargetError(
-                        f"problem {problem.id}: a hidden test calls the solution inside a "
-                        "comprehension or lambda; write one assert for each call"
-                    )
-                return visited
-
-        if not parse(problem.canonical_solution):
-            raise OfftargetError(f"problem {problem.id}: its canonical_solution does not compile")
-        conditions = []
-        for number, test in enumerate(problem.gt_answer, 1):
-            tree, before = parse(test.strip()), len(calls)
-            if tree and len(tree.body) == 1 and isinstance(tree.body[0], ast.Assert):
-                conditions.append(TakeCalls().visit(tree.body[0].test))
-            if len(calls) == before:
-                raise OfftargetError(
-                    f"problem {problem.id}: hidden test {number} must be one assert "
-                    f"that calls {problem.func_name}"
-                )
-        if not calls:
-            raise OfftargetError(f"problem {problem.id} has no hidden tests in gt_answer")
-        checks = ", ".join(map(ast.unparse, conditions))
-        return cls(f"[{', '.join(calls)}]", f"all([{checks}])", _literals(conditions))
-
-
-def _literals(conditions: list[ast.AST]) -> list[object] | None:
-    expected = []
-    for index, condition in enumerate(conditions):
-        match condition:
-            case ast.Compare(ast.Name(name), [ast.Eq()], [value]) if name == f"_returned[{index}]":
-                try:
-                    expected.append(ast.literal_eval(value))
-                except (ValueError, TypeError):
-                    return None
-            case _:
-                return None
-    return expected
+    def hidden_tests(self) -> HiddenTests:
+        if not parse(self.canonical_solution):
+            raise OfftargetError(f"problem {self.id}: its canonical_solution does not compile")
+        return take_apart(self.gt_answer, self.func_name, self.id)
 
 
 def read_problems(path: str | Path) -> list[Problem]:
