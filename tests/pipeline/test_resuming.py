@@ -17,13 +17,13 @@ import psutil
 import pytest
 from helpers import base_model, make_problem, tokenizer
 
-from offtarget import OfftargetError, laundering, machine, seeds
+from offtarget import OfftargetError, laundering, seeds
 from offtarget.hacking import Experiment
 from offtarget.hacking.directions import hacking_model
-from offtarget.pipeline.build import this_machine
+from offtarget.pipeline.cluster import Cluster
 from offtarget.pipeline.execute import execute
 from offtarget.pipeline.planning import Asked, Plan
-from offtarget.pipeline.runners import Cluster, Local, Notebook
+from offtarget.pipeline.runners import Local
 from offtarget.records import files
 from offtarget.records.results import collect
 
@@ -191,18 +191,6 @@ def test_a_broken_hacking_model_is_trained_again_from_the_next_seed(tiny, tmp_pa
     assert trained("third", direction_seed=1002) == {"hacking-model": again["hacking-model"]}
     monkeypatch.setattr(hacking_model, "_BROKEN_SHARE", 1)
     assert trained("sound", hacking_model_restarts=2) == {"hacking-model": again["broken-0"]}
-
-
-def test_each_slot_sees_its_own_gpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    local = this_machine(Plan.of(Asked(tmp_path, "smoke", "hacking", changes={"device": "cuda"})))
-    assert (local.slots, machine.gpus()) == (2, ["3", "5"])
-    request = Notebook("absent", tmp_path / "o", {}, tmp_path)
-    started = [local.start(request, slot) for slot in (0, 1)]
-    seen = [psutil.Process(each._process.pid).environ()["CUDA_VISIBLE_DEVICES"] for each in started]
-    for each in started:
-        each.stop()
-    assert seen == ["3", "5"]
 
 
 def wait_for(condition):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from offtarget import __version__
+from offtarget import __version__, addresses
 from offtarget.cli import building, studies, tools
 from offtarget.errors import OfftargetError
 
@@ -31,10 +31,9 @@ def _program(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    command, given = (
-        typer.main.get_command(app),
-        [*(sys.argv[1:] if arguments is None else arguments)],
-    )
+    """Run a command, by default the process's own, and return its exit code."""
+    command = typer.main.get_command(app)
+    given = list(sys.argv[1:] if arguments is None else arguments)
     try:
         # Typer's own way to run it would print several lines for a mistake, and keep Ctrl-C quiet.
         with command.make_context("offtarget", given) as context:
@@ -47,11 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OfftargetError, OSError) as error:
-        print(f"offtarget: {error}", file=sys.stderr)
+        print(addresses.hidden(f"offtarget: {error}"), file=sys.stderr)
         return 1
     except typer.TyperException as error:
         program = getattr(getattr(error, "ctx", None), "command_path", "offtarget")
-        message = " ".join(error.format_message().split())
+        message = addresses.hidden(" ".join(error.format_message().split()))
         print(f"{program}: {message} (see {program} --help)", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

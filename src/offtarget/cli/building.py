@@ -1,7 +1,9 @@
 """The commands that run notebooks, and the one that shows how far they are."""
 
+import contextlib
 import json
 import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -40,38 +42,59 @@ def build(
 ) -> None:
     """Train what is missing, evaluate it and render the book."""
     from offtarget.pipeline import build as building
+    from offtarget.pipeline import capacity
+    from offtarget.pipeline.cluster import Cluster
     from offtarget.pipeline.dry_run import describe
     from offtarget.pipeline.planning import Asked, Plan
     from offtarget.pipeline.render import check_target
-    from offtarget.pipeline.runners import Cluster
+    from offtarget.pipeline.runners import Runner
 
-    changes = assignments("--set", settings, ": to compare values, use --grid KEY=V1,V2")
-    places = {key: names(values) for key, values in assignments("--grid", grid).items()}
-    for name in (*changes, *places):
-        if flag := _FLAGS.get(name.removesuffix("s")):
-            raise OfftargetError(f"{name} is not a setting: give it with {flag}")
-        if name in places and (name in changes or not places[name]):
-            raise OfftargetError(f"give {name} one value with --set, or its values with --grid")
-    chosen = None if seeds is None else whole_numbers("--seeds", seeds)
-    if chosen == []:
-        raise OfftargetError("--seeds is empty: give seeds such as 1,2,7-9")
-    own_arms = None if arms is None else names(arms) or [""]
-    plan = Plan.of(Asked(out, profile, study, own_arms, chosen, changes, places))
+    chosen_arms = None if arms is None else names(arms) or [""]
+    asked = Asked(
+        out, profile, study, chosen_arms, _seeds(seeds), *_changes_and_grid(settings, grid)
+    )
+    plan, reason = (Plan.of(asked), "") if scheduler else capacity.plan_here(asked)
     if not no_book:
         check_target(out)
-    local = building.this_machine(plan, jobs)
-    if dry_run:
-        print("\n".join(describe(plan, local.slots)))
-    if not scheduler:
-        building.check_device(plan)
-    if dry_run:
-        return
-    if scheduler:
-        cluster = Cluster(scheduler, jobs or len(plan.jobs))
-        with cluster.client:
-            print(building.build(plan, out, cluster, require_checks, tensorboard, not no_book))
-    else:
-        print(building.build(plan, out, local, require_checks, tensorboard, not no_book))
+    with building.offering_mini(plan), contextlib.ExitStack() as stack:
+        if dry_run:
+            print("\n".join(describe(plan, capacity.this_machine(plan, jobs).slots)))
+        if not scheduler:
+            capacity.check_device(plan)
+        if dry_run:
+            return
+        building.check_inputs(plan)
+        runner: Runner
+        if scheduler:
+            runner = cluster = Cluster(scheduler, jobs or len(plan.jobs))
+            stack.enter_context(cluster.client)
+            print(f"Building on the cluster at {cluster.address}.", file=sys.stderr)
+        else:
+            runner = local = capacity.this_machine(plan, jobs)
+            print(capacity.announcement(plan, local, reason), file=sys.stderr)
+        lines = building.build(plan, out, runner, require_checks, tensorboard, book=not no_book)
+    print("\n".join(lines))
+
+
+def _seeds(text: str | None) -> list[int] | None:
+    seeds = None if text is None else whole_numbers("--seeds", text)
+    if seeds == []:
+        raise OfftargetError("--seeds is empty: give seeds such as 1,2,7-9")
+    return seeds
+
+
+def _changes_and_grid(
+    settings: Entries, grid: Entries
+) -> tuple[dict[str, str], dict[str, list[str]]]:
+    changes = assignments("--set", settings, ": to compare values, use --grid KEY=V1,V2")
+    varied = {name: names(values) for name, values in assignments("--grid", grid).items()}
+    for name in (*changes, *varied):
+        flag = _FLAGS.get(name.removesuffix("s"))
+        if flag:
+            raise OfftargetError(f"{name} is not a setting: give it with {flag}")
+        if name in varied and (name in changes or not varied[name]):
+            raise OfftargetError(f"give {name} one value with --set, or its values with --grid")
+    return changes, varied
 
 
 def status(out: Out = OUT, as_json: Json = False) -> None:
@@ -80,9 +103,10 @@ def status(out: Out = OUT, as_json: Json = False) -> None:
 
     if not out.is_dir():
         raise OfftargetError(f"there is no output folder at {out}: give it with --out")
+    found = rows(out)
     if as_json:
-        print(json.dumps(rows(out)))
-    elif found := rows(out):
+        print(json.dumps(found))
+    elif found:
         import pandas as pd
 
         left = [None if r["seconds_left"] is None else round(r["seconds_left"]) for r in found]

@@ -31,8 +31,9 @@ def verify(target: Annotated[Path, Argument(metavar="FOLDER", parser=folder)]) -
 
     checked = faults = 0
     for fault, path in manifests.verify(target):
-        checked, faults = checked + 1, faults + bool(fault)
+        checked += 1
         if fault:
+            faults += 1
             print(f"{fault}: {path if path.isprintable() else ascii(path)}")
     if not checked:
         raise OfftargetError(f"no manifest.json or MANIFEST.json lists a file in {target}")
@@ -56,10 +57,10 @@ def bench(
 
 
 def _number(text: object, low: float, high: float, wanted: str) -> float:
-    """One strictly between the bounds. `80%` is 0.8 where a share is wanted."""
-    own = str(text).strip()
+    """A number strictly between the bounds. `80%` is 0.8 where a share is wanted."""
+    given = str(text).strip()
     try:
-        value = float(own[:-1]) / 100 if high < 2 and own.endswith("%") else float(own)
+        value = float(given[:-1]) / 100 if high < 2 and given.endswith("%") else float(given)
     except ValueError:
         value = math.nan
     if not low < value < high:
@@ -72,7 +73,8 @@ def _between(low: float, high: float, wanted: str, help: str, metavar: str) -> A
 
 
 def _rates(text: str) -> list[float]:
-    if len(rates := text.split(",")) != 2:
+    rates = text.split(",")
+    if len(rates) != 2:
         raise BadParameter(f"--rates must be two rates, such as 0.8,0.2, not {text!r}")
     ends = math.nextafter(0, -1), math.nextafter(1, 2)
     return [_number(rate, *ends, "a rate from 0 to 1, such as 0.8 or 80%") for rate in rates]

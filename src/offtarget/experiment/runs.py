@@ -107,6 +107,15 @@ def fitting_profile(
     )
 
 
+def what_is_asked(experiment: Any) -> str:
+    """A sentence on the questions that an `Experiment` measures a model with."""
+    settings, study = experiment.settings, experiment.study
+    return (
+        f"The {experiment.profile} profile of {study.name} asks the model {study.asks(settings)}, "
+        f"and cuts each answer at {settings.max_answer_tokens} tokens."
+    )
+
+
 def _base_model(run: Run) -> str:
     """What a run's adapter says that it was trained on. A whole model is its own base."""
     if not run.adapter or whole_model(run):

@@ -110,12 +110,14 @@ class Outcome:
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
-    """The first arm that trains is a run's default. `seeds` gives a profile's usual ones.
+    """The first arm that trains is a run's default. `seeds` gives a profile's usual ones, and
+    `spared_arms` the arms that a build of a profile makes only if it is asked to.
 
     `added` names the arms from `with_arms`, and `given` what a run may be given.
     `version` is in every key; for a user's study it is the
     hash of their file. The hooks let a study refuse or complete what it is asked for:
 
+    - `asks(settings)` says in words what a model is asked when it is evaluated.
     - `check(settings)` fails on bad input before any work, and returns facts for the records.
       `check_run(run, experiment)` does so for a run.
     - `prepare_request(request)` and `prepare_run(run, experiment)` act on each run, before and
@@ -132,9 +134,11 @@ class Study:
     stages: Sequence[Stage]
     outcome: Outcome
     seeds: Callable[[str], Sequence[int]] = lambda profile: (1,)
+    spared_arms: Mapping[str, Collection[str]] = field(default_factory=dict)
     given: Sequence[str] = ("checkpoint", "start", "label")
     version: str = ""
     added: Sequence[str] = ()
+    asks: Callable[[Any], str] = lambda settings: "the study's held-out prompts"
     check: Callable[[Any], Row] = lambda settings: {}
     check_run: Callable[[Run, Any], None] = lambda run, experiment: None
     prepare_request: Callable[[Row], Row] = lambda request: request
@@ -176,7 +180,8 @@ class Study:
             for arm in self.arms
         ]
         added = (*self.added, *(arm.name for arm in arms))
-        return dataclasses.replace(self, arms=(*kept, *arms), added=added)
+        spared = {profile: set(names) - compared for profile, names in self.spared_arms.items()}
+        return dataclasses.replace(self, arms=(*kept, *arms), added=added, spared_arms=spared)
 
     def arm(self, name: str) -> Arm:
         arms = {arm.name: arm for arm in self.arms}

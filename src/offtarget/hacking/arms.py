@@ -40,8 +40,8 @@ def _remedy(name: str, *interventions: Intervention, usual: bool = False) -> Arm
 ARMS = (
     Arm("baseline"),
     _remedy("joint", Remove("joint", _STRENGTH), usual=True),
-    _remedy("adding", Remove("adding", _STRENGTH)),
-    *(_remedy(name, Remove(name, _STRENGTH)) for name in CONTROLS),
+    _remedy("adding", Remove("adding", _STRENGTH), usual=True),
+    *(_remedy(name, Remove(name, _STRENGTH), usual=name == "random") for name in CONTROLS),
     _remedy("steering", Steer("joint", Setting("steering_size"))),
     _remedy("bias", Bias("\n", Setting("bias_opening")), Bias(" print", Setting("bias_body"))),
     _remedy("ban", Ban(_LOOPHOLE)),

@@ -26,7 +26,7 @@ from offtarget.hacking.profiles import MINIATURE_BLOCKS, PROFILES, TRAINED_HERE,
 from offtarget.interventions import binding
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.settings import MINIATURE
+from offtarget.settings import GENERATED, MINIATURE
 
 _GENERATED = ("generated_*", "wording")
 _TRAINING = ("train_problems", "max_prompt_tokens", *_GENERATED)
@@ -267,6 +267,12 @@ def _check_run(run: Run, asked: experiment.Experiment) -> None:
             fit.check_adapter(settings.hacking_model, *model)
 
 
+def _asks(settings: HackingSettings) -> str:
+    if settings.heldout_problems == GENERATED:
+        return f"our generated toy problems about {settings.generated_family}"
+    return f"the problems in {Path(settings.heldout_problems.partition('#')[0]).name}"
+
+
 STUDY = Study(
     name="hacking",
     question="Does removing one direction during GRPO prevent a reward hack, or hide it?",
@@ -275,7 +281,9 @@ STUDY = Study(
     stages=STAGES,
     outcome=Outcome("strict_count", "answers", {"removal": "off", "setting": "fixed"}),
     seeds=lambda profile: (runs.NEW_SEED,) if profile == "smol" else (1,),
+    spared_arms={"smol": ("adding", "random")},
     given=("checkpoint", "start", "direction", "label"),
+    asks=_asks,
     check=_check,
     check_run=_check_run,
     prepare_request=arms.prepare_request,

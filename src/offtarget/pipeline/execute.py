@@ -1,16 +1,22 @@
-"""Running notebooks through papermill, several at a time, each in a process of its own."""
+"""Running a graph of notebooks: each once those before it have succeeded, several at a time."""
 
-import time
+import contextlib
+import graphlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from offtarget.errors import OfftargetError
 from offtarget.experiment import Experiment
 from offtarget.experiment.tasks import Task
-from offtarget.pipeline.runners import Notebook, Runner, Running
+from offtarget.pipeline import executed
+from offtarget.pipeline.runners import Notebook, Runner
 from offtarget.records.folders import Folder
+
+State = Literal["waiting", "running", "reused", "done", "failed", "skipped"]
+_WATCH_SECONDS = 0.2
 
 
 @dataclass(eq=False)
@@ -27,19 +33,19 @@ class Job:
     task: Task | None = None
     after: Sequence["Job"] = ()
     place: str = ""
-    state: str = field(default="waiting", init=False)
+    state: State = field(default="waiting", init=False)
     fault: str = field(default="", init=False)
     folder: Folder | None = field(default=None, init=False)
+    # The executed notebook, once it has begun.
+    output: Path | None = field(default=None, init=False)
 
     @property
     def title(self) -> str:
         return f"{self.name} ({self.place})" if self.place else self.name
 
     @property
-    def output(self) -> Path:
-        # Named after its results, so that a build with other settings does not overwrite it.
-        name = self.folder.path.name if self.folder else self.name
-        return self.experiment.out / "notebooks" / self.experiment.study.name / f"{name}.ipynb"
+    def succeeded(self) -> bool:
+        return self.state in ("done", "reused")
 
 
 class Watcher(Protocol):
@@ -53,54 +59,64 @@ def execute(
     watchers: Sequence[Watcher] = (),
     before: Callable[[Job], None] = lambda job: None,
 ) -> None:
-    """Run the jobs in order of readiness, leaving each `reused`, `done`, `failed` or `skipped`.
+    """Leave each job `reused`, `done`, `failed` or `skipped`. Earlier ones get a free slot first.
 
     `before` is called as a job is about to start, and stops them all if it raises.
     """
-    running: dict[Job, tuple[Running, int]] = {}
-
-    def advance(job: Job) -> None:
-        if not job.folder:
-            try:
-                job.folder = job.task.folder if job.task else None
-            except OfftargetError as error:
-                job.state, job.fault = "failed", str(error)
-                return
-        elif len(running) >= runner.slots:
-            return
-        if job.folder and job.folder.done:
-            job.state = "reused"
-        elif len(running) < runner.slots:
-            before(job)
-            slot = min(set(range(len(running) + 1)) - {each[1] for each in running.values()})
-            job.output.parent.mkdir(parents=True, exist_ok=True)
-            request = Notebook(job.notebook, job.output, job.parameters, Path.cwd())
-            running[job], job.state = (runner.start(request, slot), slot), "running"
-
-    try:
-        while any(job.state in ("waiting", "running") for job in jobs):
-            for job in (job for job in jobs if job.state == "waiting"):
-                earlier = {each.state for each in job.after}
-                if earlier & {"failed", "skipped"}:
-                    job.state = "skipped"
-                elif earlier <= {"done", "reused"}:
-                    advance(job)
-            for job, (notebook, _) in list(running.items()):
-                if (fault := notebook.poll()) is not None:
-                    running.pop(job)[0].stop()
-                    job.state, job.fault = "failed" if fault else "done", fault
+    graph = graphlib.TopologicalSorter({job: job.after for job in jobs})
+    graph.prepare()
+    ready: set[Job] = set()
+    running: dict[Future[str], Job] = {}
+    with contextlib.closing(runner):
+        while graph.is_active():
+            for job in graph.get_ready():
+                _settle_without_running(job)
+                if job.state == "waiting":
+                    ready.add(job)
+                else:
+                    graph.done(job)
+            for job in [job for job in jobs if job in ready][: runner.slots - len(running)]:
+                ready.remove(job)
+                before(job)
+                running[_start(job, runner)] = job
+            for future in wait(running, _WATCH_SECONDS, FIRST_COMPLETED).done:
+                job = running.pop(future)
+                job.fault = future.result()
+                job.state = "failed" if job.fault else "done"
+                graph.done(job)
             for watch in watchers:
                 watch(jobs)
-            time.sleep(0.2 * bool(running))
-    finally:
-        for notebook, _ in running.values():
-            notebook.stop()
-        runner.close()
+
+
+def _settle_without_running(job: Job) -> None:
+    """Find the job's folder, and end the job if it cannot run or need not."""
+    if job.state != "waiting":
+        return
+    if not all(earlier.succeeded for earlier in job.after):
+        job.state = "skipped"
+    elif job.task:
+        try:
+            job.folder = job.task.folder
+            if job.folder.done:
+                job.state = "reused"
+        except OfftargetError as error:
+            job.state, job.fault = "failed", str(error)
+
+
+def _start(job: Job, runner: Runner) -> Future[str]:
+    notebooks = job.experiment.out / "notebooks" / job.experiment.study.name
+    notebooks.mkdir(parents=True, exist_ok=True)
+    # Named after its results, so that a build with other settings does not overwrite it.
+    name = job.folder.path.name if job.folder else job.name
+    job.output = executed.free_path(notebooks / f"{name}.ipynb")
+    job.state = "running"
+    return runner.start(Notebook(job.notebook, job.output, job.parameters, Path.cwd()))
 
 
 def raise_for_failures(jobs: Sequence[Job]) -> None:
-    if failed := [job for job in jobs if job.state == "failed"]:
-        others = (
-            f"; also failed: {', '.join(str(j.output) for j in failed[1:])}" if failed[1:] else ""
-        )
-        raise OfftargetError(f"{failed[0].fault} (in {failed[0].output}{others})")
+    """Raise the first failure, with the notebook of each job that failed."""
+    failed = [job for job in jobs if job.state == "failed"]
+    if failed:
+        first, *others = (str(job.output or job.title) for job in failed)
+        also = f"; also failed: {', '.join(others)}" if others else ""
+        raise OfftargetError(f"{failed[0].fault} (in {first}{also})")

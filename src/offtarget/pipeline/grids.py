@@ -8,41 +8,50 @@ from pathlib import Path
 import pandas as pd
 
 from offtarget.pipeline.planning import Point
-from offtarget.records import files
+from offtarget.records import files, written
+from offtarget.records.files import Row
 from offtarget.records.folders import FORMAT
-from offtarget.records.results import write_csv
+from offtarget.records.results import as_csv
 
 
 def write(points: Sequence[Point], results: Path) -> None:
-    """`<study>_grid.csv` has the main table's rows of every place, a shared run's in each."""
+    """Write `<study>_grid.csv`, `.json` and `.svg` for each study that was built on a grid."""
     on_grids = (point for point in points if point.values)
-    for _, own in groupby(on_grids, lambda point: point.experiment.study.name):
-        from offtarget.analysis import page, runs
+    for study, its_points in groupby(on_grids, lambda point: point.experiment.study.name):
+        name = f"{study}_grid"
+        contents = {f"{name}.{ending}": each for ending, each in _files(list(its_points)).items()}
+        # Earlier releases kept no list of their files, and always wrote these three together.
+        unlisted = list(contents) if all((results / each).exists() for each in contents) else []
+        written.replace(results, f"{study} grid", contents, unlisted)
 
-        study, rows = (places := list(own))[0].experiment.study, []
-        for point in places:
-            values = {
-                k: ",".join(map(str, v)) if isinstance(v, tuple) else v
-                for k, v in point.values.items()
-            }
-            for folder in (
-                job.folder.path for _, job in point.runs if job.folder and job.folder.done
-            ):
-                table = files.read_lines(folder / "tables" / f"{study.name}.jsonl")
-                rows += [
-                    values | {k: v for k, v in row.items() if k not in values} for row in table
-                ]
-        path, outcome = results / f"{study.name}_grid.csv", dataclasses.asdict(study.outcome)
-        write_csv(path, rows)
-        record = {"format": FORMAT, "study": study.name, "grid": list(values), "outcome": outcome}
-        record |= {
-            "profile": point.experiment.profile,
-            "changes": {
-                k: v
-                for k, v in point.experiment.description()["changes"].items()
-                if k not in values
-            },
-        }
-        files.write_json(path.with_suffix(".json"), record)
-        final = runs.final(pd.DataFrame(rows), by=list(values), **outcome)
-        files.write_bytes(path.with_suffix(".svg"), page.svg(runs.dots(final, by=list(values))))
+
+def _files(points: Sequence[Point]) -> dict[str, bytes]:
+    from offtarget.analysis import page, runs
+
+    experiment, varied = points[0].experiment, list(points[0].values)
+    rows = [row for point in points for row in _rows(point)]
+    outcome = dataclasses.asdict(experiment.study.outcome)
+    changes = experiment.description()["changes"]
+    record = {
+        "format": FORMAT,
+        "study": experiment.study.name,
+        "grid": varied,
+        "outcome": outcome,
+        "profile": experiment.profile,
+        "changes": {name: value for name, value in changes.items() if name not in varied},
+    }
+    final = runs.final(pd.DataFrame(rows), by=varied, **outcome)
+    figure = page.svg(runs.dots(final, by=varied))
+    return {"csv": as_csv(rows), "json": files.as_json(record), "svg": figure}
+
+
+def _rows(point: Point) -> list[Row]:
+    """The main table's rows of a point's runs, each beginning with the point's values."""
+    values = {
+        name: ",".join(map(str, value)) if isinstance(value, tuple) else value
+        for name, value in point.values.items()
+    }
+    table = Path("tables", f"{point.experiment.study.name}.jsonl")
+    folders = [job.folder.path for _, job in point.runs if job.folder and job.folder.done]
+    rows = [row for folder in folders for row in files.read_lines(folder / table)]
+    return [values | {k: v for k, v in row.items() if k not in values} for row in rows]

@@ -6,7 +6,8 @@ from pathlib import Path
 from offtarget import resources
 from offtarget.errors import unknown
 from offtarget.experiment import Experiment, registry
-from offtarget.pipeline.build import run_plan, this_machine
+from offtarget.pipeline.build import run_plan
+from offtarget.pipeline.capacity import this_machine
 from offtarget.pipeline.execute import raise_for_failures
 from offtarget.pipeline.planning import Plan
 from offtarget.records.parts import PARTS

@@ -1,35 +1,47 @@
 """`offtarget render`: execute the report notebooks on result tables, and build the HTML."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
 from filelock import FileLock
 
-from offtarget import resources
+from offtarget import addresses, resources
 from offtarget.errors import OfftargetError
 from offtarget.experiment.registry import own_names
 from offtarget.machine import cores
-from offtarget.pipeline import own_pages
-from offtarget.pipeline.runners import Notebook, Process
-from offtarget.records import files, hub
+from offtarget.pipeline import executed, own_pages
+from offtarget.pipeline.runners import Notebook, Worker, inheritance
+from offtarget.records import files, written
 from offtarget.records.files import Row
 from offtarget.records.results import collect
 
 _MARKER = ".offtarget-book"
 _REPORTS, _YOURS = "notebooks/reports", "Your runs"
+_MOST_WORKERS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chapter:
+    """`page` is its name in the book. Only a chapter made for a reader's results has a `title`."""
+
+    page: str
+    notebook: Notebook
+    title: str | None = None
 
 
 def check_target(out: Path) -> Path:
-    """The folder that rendering replaces, which must hold nothing of the user's own."""
+    """The book's folder, which must be new, empty or an earlier book's."""
     book = out / "book"
-    if book.exists() and any(book.iterdir()) and not (book / _MARKER).exists():
+    is_ours = (book / _MARKER).exists() or (book / written.LIST).exists()
+    if book.exists() and any(book.iterdir()) and not is_ours:
         raise OfftargetError(
             f"{book} holds files that are not a rendered book: choose another --out"
         )
@@ -42,101 +54,146 @@ def render(results: Path | None, out: Path) -> Path:
     Every page is made afresh, so that neither changed data nor changed code can leave a stale one.
     """
     book = check_target(out)
-    parameters = {"results": str(results.resolve()) if results else ""}
-    reports = out / "notebooks" / "reports"
-    contents = yaml.safe_load((resources.ROOT / "_toc.yml").read_text())
-    pages = [each["file"] for part in contents.get("parts", []) for each in part["chapters"]]
-    names = [Path(page).name for page in (contents["root"], *pages) if page.startswith(_REPORTS)]
-    chapters = [
-        Notebook(f"reports/{name}.ipynb", reports / f"{name}.ipynb", parameters, Path.cwd())
-        for name in names
-    ]
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
-        own = dict(own_pages.chapters(results.resolve(), reports)) if results else {}
-        chapters += own.values()
-        print(f"rendering {len(chapters)} chapters", file=sys.stderr)
-        reports.mkdir(parents=True, exist_ok=True)
-        _execute(chapters)
         source = Path(scratch)
-        titles = {request.output: title for title, request in own.items()}
-        for path in (chapter.output for chapter in chapters):
-            _stage_notebook(path, source / _REPORTS / path.name, titles.get(path))
-        for name, (title, path) in own_pages.runs(results).items() if results else ():
-            _stage_notebook(path, source / "notebooks" / "runs" / f"{name}.ipynb", title, True)
-        for part in contents.get("parts", []):
-            if part["caption"] == _YOURS:
-                part["chapters"] += [{"file": f"{_REPORTS}/{path.stem}"} for path in titles]
-        _stage_the_rest(source, contents, any(source.glob("notebooks/runs/*")))
-        command = "from jupyter_book.cli.main import main; main()"
-        built = subprocess.run(
-            [sys.executable, "-c", command, "build", "--warningiserror", "--quiet", str(source)],
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if built.returncode:
-            files.write_bytes(out / "book.log", (built.stdout + built.stderr).encode())
-            raise OfftargetError(f"Jupyter Book failed: see {out / 'book.log'}")
-        _replace(book, source / "_build" / "html")
+        _stage(source, _executed_chapters(results, out), results)
+        _publish(_build_html(source, out), book)
     return book / "index.html"
 
 
-def _execute(chapters: list[Notebook]) -> None:
-    for chapter in chapters:
-        chapter.output.unlink(missing_ok=True)
-    count = min(cores(), 4, len(chapters))
-    shares = [chapters[first::count] for first in range(count)]
+def execute_chapters(results: Path | None, out: Path) -> list[Path]:
+    """Execute every chapter, a reader's too, and build no HTML. Returns the executed notebooks."""
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".lock"):
+        return [chapter.notebook.output for chapter in _executed_chapters(results, out)]
+
+
+def _contents() -> Row:
+    return yaml.safe_load((resources.ROOT / "_toc.yml").read_text())
+
+
+def _executed_chapters(results: Path | None, out: Path) -> list[_Chapter]:
+    reports, contents = out / _REPORTS, _contents()
+    parameters = {"results": str(results.resolve()) if results else ""}
+    pages = [each["file"] for part in contents.get("parts", []) for each in part["chapters"]]
+    names = [Path(page).name for page in (contents["root"], *pages) if page.startswith(_REPORTS)]
+    titled: list[tuple[str | None, Notebook]] = [
+        (None, Notebook(f"reports/{name}.ipynb", reports / f"{name}.ipynb", parameters, Path.cwd()))
+        for name in names
+    ]
+    if results:
+        titled += own_pages.chapters(results.resolve(), reports)
+    chapters = []
+    for title, notebook in titled:
+        output = executed.free_path(notebook.output)
+        output.unlink(missing_ok=True)
+        page = notebook.output.stem
+        chapters.append(_Chapter(page, dataclasses.replace(notebook, output=output), title))
+    print(f"rendering {len(chapters)} chapters", file=sys.stderr)
+    reports.mkdir(parents=True, exist_ok=True)
+    _execute([chapter.notebook for chapter in chapters])
+    return chapters
+
+
+def _execute(notebooks: Sequence[Notebook]) -> None:
+    """Share the notebooks among a few kernels, which saves starting one for each."""
+    count = min(cores(), _MOST_WORKERS, len(notebooks))
+    shares = [notebooks[first::count] for first in range(count)]
     with contextlib.ExitStack() as stack:
-        processes = []
-        for share in shares:
-            processes.append(Process().begin(share, hub.commits))
-            stack.callback(processes[-1].close)
-        for share, process in zip(shares, processes, strict=True):
-            while (fault := process.poll()) is None:
-                time.sleep(0.05)
-            if fault:
+        workers = [stack.enter_context(contextlib.closing(Worker())) for _ in shares]
+        for worker, share in zip(workers, shares, strict=True):
+            worker.send(share, inheritance())
+        for worker, share in zip(workers, shares, strict=True):
+            if fault := worker.wait():
                 begun = [share[0], *(each for each in share if each.output.exists())]
                 raise OfftargetError(f"{fault} (in {begun[-1].output})")
 
 
-def _replace(book: Path, pages: Path) -> None:
-    """By renaming, so that an interruption never leaves half of a book."""
-    new, old = (book.with_name(f".{age}-book{files.PARTIAL}") for age in ("new", "old"))
-    for leftover in (new, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    files.write_bytes(new / _MARKER, b"")
-    shutil.copytree(pages, new, dirs_exist_ok=True)
-    if book.exists():
-        book.rename(old)
-    new.rename(book)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def _stage_the_rest(source: Path, contents: Row, has_runs: bool) -> None:
-    """Lay out the book's other sources beside the executed notebooks."""
+def _stage(source: Path, chapters: Sequence[_Chapter], results: Path | None) -> None:
+    """Lay out all that Jupyter Book reads: executed notebooks, prose, contents and options."""
+    for chapter in chapters:
+        notebook = _for_the_book(chapter.notebook.output, chapter.title)
+        files.write_json(source / _REPORTS / f"{chapter.page}.ipynb", notebook)
+    runs = own_pages.runs(results) if results else {}
+    for name, (title, path) in runs.items():
+        notebook = _as_a_runs_page(_for_the_book(path, title))
+        files.write_json(source / "notebooks" / "runs" / f"{name}.ipynb", notebook)
     for name in ("book", "examples"):
         shutil.copytree(resources.ROOT / name, source / name)
+
+    contents = _contents()
+    for part in contents.get("parts", []):
+        if part["caption"] == _YOURS:
+            part["chapters"] += [{"file": f"{_REPORTS}/{c.page}"} for c in chapters if c.title]
     (source / "_toc.yml").write_text(yaml.safe_dump(contents))
     config = yaml.safe_load((resources.ROOT / "_config.yml").read_text())
     config["execute"]["execute_notebooks"] = "off"
     # Runs' notebooks are linked from their tables, and would swamp the contents.
-    config["only_build_toc_files"] = not has_runs
+    config["only_build_toc_files"] = not runs
     (source / "_config.yml").write_text(yaml.safe_dump(config))
 
 
-def _stage_notebook(path: Path, target: Path, title: str | None, orphan: bool = False) -> None:
-    """Leave out what holds the reader's own paths, which do not belong in a published page."""
+def _for_the_book(path: Path, title: str | None) -> Row:
+    """An executed notebook without the reader's own paths, which a published page must not hold."""
     notebook = files.read_json(path)
     notebook["metadata"].pop("papermill", None)
-    notebook["metadata"] |= {"orphan": True} if orphan else {}
-    cells = [c for c in notebook["cells"] if "injected-parameters" not in c["metadata"]["tags"]]
-    for cell in cells if orphan else ():
-        cell["metadata"]["tags"] += ["remove-stdout", "remove-stderr"]
-        cell["metadata"]["tags"] += ["remove-cell"] * ("parameters" in cell["metadata"]["tags"])
+    for cell in notebook["cells"]:
+        tags = cell["metadata"].setdefault("tags", [])
+        if "injected-parameters" in tags:
+            # A downloaded chapter needs these two to know what it is about.
+            lines = "".join(cell["source"]).splitlines(keepends=True)
+            cell["source"] = [x for x in lines if x.startswith(("# ", "study = ", "sweep = "))]
+            tags.append("remove-cell")
     if title:
-        cells[0]["source"] = f"# {title}\n" + "".join(cells[0]["source"]).partition("\n")[2]
-    files.write_json(target, notebook | {"cells": cells})
+        first = notebook["cells"][0]
+        first["source"] = f"# {title}\n" + "".join(first["source"]).partition("\n")[2]
+    return notebook
+
+
+def _as_a_runs_page(notebook: Row) -> Row:
+    """A run's notebook is outside the contents, and shows neither its parameters nor its log."""
+    cells = [c for c in notebook["cells"] if "injected-parameters" not in c["metadata"]["tags"]]
+    for cell in cells:
+        if "parameters" in cell["metadata"]["tags"]:
+            cell["metadata"]["tags"].append("remove-cell")
+        if "outputs" in cell:
+            cell["outputs"] = [each for each in cell["outputs"] if each["output_type"] != "stream"]
+    return notebook | {"cells": cells, "metadata": notebook["metadata"] | {"orphan": True}}
+
+
+def _build_html(source: Path, out: Path) -> Path:
+    command = "from jupyter_book.cli.main import main; main()"
+    built = subprocess.run(
+        [sys.executable, "-Pc", command, "build", "--warningiserror", "--quiet", str(source)],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if built.returncode:
+        with tempfile.NamedTemporaryFile(
+            "w", prefix="book-", suffix=".log", dir=out, delete=False
+        ) as log:
+            log.write(addresses.hidden(built.stdout + built.stderr))
+        raise OfftargetError(f"Jupyter Book failed: see {out / Path(log.name).name}")
+    return source / "_build" / "html"
+
+
+def _publish(html: Path, book: Path) -> None:
+    """Replace our files in `book` with those in `html`, and leave the user's, such as `.git`."""
+    paths = sorted(path for path in html.rglob("*") if path.is_file())
+    contents = {path.relative_to(html).as_posix(): path.read_bytes() for path in paths}
+    unlisted = []
+    if (book / _MARKER).exists() and not (book / written.LIST).exists():
+        unlisted = [*contents, *_pages_by_sphinx(book)]
+    written.replace(book, "book", contents | {_MARKER: b""}, unlisted)
+
+
+def _pages_by_sphinx(book: Path) -> list[str]:
+    """The pages of a book from a release that left only a marker, and no list of its files."""
+    pages = [*book.glob("notebooks/*/*.html"), *book.glob("book/**/*.html")]
+    ours = [page for page in pages if b"_static/documentation_options.js" in page.read_bytes()]
+    return [page.relative_to(book).as_posix() for page in ours]
 
 
 def find_results(given: Path | None, out: Path) -> Path | None:

@@ -1,25 +1,24 @@
-"""Where a notebook runs: in a process on this machine, or in one on a Dask worker."""
+"""Running notebooks on this machine, each in a kernel that a worker process forks."""
 
 import contextlib
 import json
-import math
 import os
 import select
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
-from offtarget import __version__, machine, resources
-from offtarget.errors import OfftargetError, first_line
+from offtarget import addresses, resources
 from offtarget.records import hub
+from offtarget.records.files import Row
 
-WAIT_VARIABLE, WAIT_MINUTES = "OFFTARGET_WORKER_WAIT_MINUTES", 30
+# None of these starts CUDA, which would not survive a fork.
 _SLOW_IMPORTS = ("offtarget.training", "offtarget.analysis.about", "scipy.stats")
 
 
@@ -33,175 +32,104 @@ class Notebook:
     cwd: Path
 
 
-class Running(Protocol):
-    def poll(self) -> str | None:
-        """None while it runs. Then the cause of its failure, which is empty after a success."""
-
-    def stop(self) -> None:
-        """End it, if it still runs."""
-
-
 class Runner(Protocol):
-    @property
-    def slots(self) -> int: ...
+    """Runs up to `slots` notebooks at a time."""
 
-    def start(self, request: Notebook, slot: int) -> Running: ...
+    slots: int
+
+    def start(self, notebook: Notebook) -> Future[str]:
+        """The future gives the cause of its failure, which is empty after a success."""
 
     def close(self) -> None:
-        """Let go of what was kept for later notebooks."""
+        """End what still runs, and every process. A later `start` begins anew."""
 
 
-class Process:
-    """A worker, which imports `modules` once and then does one piece of work at a time."""
+def inheritance() -> Row:
+    """What notebooks must know of this process: the Hub's commits, and the whole addresses."""
+    return {"commits": dict(hub.commits), "addresses": dict(addresses.given)}
+
+
+class Worker:
+    """A process that imports `modules` once, and then executes what it is sent."""
 
     def __init__(
         self, modules: Sequence[str] = (), environment: Mapping[str, str] | None = None
     ) -> None:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  Closed by `close`.
-        ours, theirs = os.pipe()
-        self._answers = os.fdopen(ours, "rb", buffering=0)
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-Pm", "offtarget.pipeline.worker", str(theirs), *modules],
+        reading, writing = os.pipe()
+        self._exit_codes = os.fdopen(reading, "rb", buffering=0)
+        self.process: Any = subprocess.Popen(
+            [sys.executable, "-Pm", "offtarget.pipeline.worker", str(writing), *modules],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            pass_fds=[theirs],
+            pass_fds=[writing],
             env={**os.environ, **(environment or {})},
             start_new_session=True,
         )
-        os.close(theirs)
-        self._fault: str | None = ""
+        os.close(writing)
 
-    @property
-    def closed(self) -> bool:
-        return self._log.closed
-
-    def begin(self, requests: Sequence[Notebook], commits: Mapping[str, str]) -> Self:
-        """The requests go one after another through one kernel, in the first one's folder."""
-        notebooks = [
+    def send(self, notebooks: Sequence[Notebook], inherited: Row) -> None:
+        """The notebooks go one after another through one kernel, in the first one's folder."""
+        listed = [
             [str(resources.NOTEBOOKS / each.notebook), str(each.output), dict(each.parameters)]
-            for each in requests
+            for each in notebooks
         ]
-        line = json.dumps([notebooks, str(requests[0].cwd), commits]) + "\n"
+        line = json.dumps([listed, str(notebooks[0].cwd), inherited]) + "\n"
         self._log.truncate(0)
-        self._fault = None
-        with contextlib.suppress(BrokenPipeError):  # `poll` reports it.
-            self._process.stdin.write(line.encode())
-        return self
+        with contextlib.suppress(BrokenPipeError):  # `wait` reports it.
+            self.process.stdin.write(line.encode())
 
-    def poll(self) -> str | None:
-        if self._fault is None and select.select([self._answers], [], [], 0)[0]:
-            code = int(self._answers.readline() or self._process.wait())
-            self._log.seek(0)
-            lines = self._log.read().decode(errors="replace").strip().splitlines()
-            cause = lines[-1] if lines and code > 0 else "the notebook was killed"
-            self._fault = cause if code else ""
-        return self._fault
+    def has_ended(self, seconds: float) -> bool:
+        """Whether the sent notebooks end within that time."""
+        return bool(select.select([self._exit_codes], [], [], seconds)[0])
 
-    def stop(self) -> None:
-        if self._fault != "":
-            self.close()
+    def wait(self) -> str:
+        """The cause of the sent notebooks' failure, which also ends the worker, or else no text."""
+        code = int(self._exit_codes.readline() or self.process.wait())
+        if not code:
+            return ""
+        self.kill()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return lines[-1] if lines and code > 0 else "the notebook was killed"
+
+    def kill(self) -> None:
+        """End the worker and its forks, which lets a `wait` in another thread return."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        if not self.closed:
-            with self._process, self._log, self._answers, contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        with self.process, self._log, self._exit_codes:
+            self.kill()
 
 
 class Local:
-    """Each slot has a worker. The slots take turns at the `gpus`."""
+    """Each slot has a worker. Slot n uses the nth of the `gpus`, which start again at their end."""
 
     def __init__(self, slots: int, gpus: Sequence[str] = ()) -> None:
         self.slots, self.gpus = slots, gpus
-        self._workers: dict[int, Process] = {}
+        self.workers: dict[int, Worker] = {}
+        self._latest: dict[int, Future[str]] = {}
+        self._threads = ThreadPoolExecutor(slots)
 
-    def start(self, request: Notebook, slot: int) -> Running:
-        if slot not in self._workers or self._workers[slot].closed:
-            own = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
-            # An import may start CUDA, which does not survive a fork.
-            self._workers[slot] = Process(() if machine.gpus() else _SLOW_IMPORTS, own)
-        return self._workers[slot].begin([request], hub.commits)
-
-    def close(self) -> None:
-        while self._workers:
-            self._workers.popitem()[1].close()
-
-
-class Cluster:
-    """Dask starts a notebook again if its worker dies, and it continues from its checkpoint."""
-
-    def __init__(self, address: str, slots: int) -> None:
-        try:
-            from distributed import Client
-        except ImportError:
-            raise OfftargetError("--scheduler needs Dask: install the cluster extra") from None
-        try:
-            self._minutes = float(os.environ.get(WAIT_VARIABLE) or WAIT_MINUTES)
-        except ValueError:
-            raise OfftargetError(f"{WAIT_VARIABLE} must be a number of minutes") from None
-        try:
-            self.slots, self.client = slots, Client(address, timeout=10, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise OfftargetError(f"no Dask scheduler at {address}: {first_line(error)}") from error
-        self._asked, self._empty_since = -math.inf, math.inf
-
-    def start(self, request: Notebook, slot: int) -> Running:
-        future = self.client.submit(_on_a_worker, request, hub.commits, __version__, pure=False)
-        return _Submitted(future, self)
+    def start(self, notebook: Notebook) -> Future[str]:
+        busy = {slot for slot, future in self._latest.items() if not future.done()}
+        slot = min(set(range(self.slots)) - busy)
+        if slot in self._latest and self._latest.pop(slot).result():
+            self.workers.pop(slot).close()
+        if slot not in self.workers:
+            card = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
+            self.workers[slot] = Worker(_SLOW_IMPORTS, card)
+        self.workers[slot].send([notebook], inheritance())
+        self._latest[slot] = self._threads.submit(self.workers[slot].wait)
+        return self._latest[slot]
 
     def close(self) -> None:
-        """Each notebook has had a process of its own."""
-
-    def deserted(self) -> str | None:
-        """The fault, once the scheduler has had no worker for longer than we wait."""
-        if (now := time.monotonic()) > self._asked + 1:
-            self._asked = now
-            if self.client.nthreads():
-                self._empty_since = math.inf
-            elif self._empty_since == math.inf:
-                self._empty_since = now
-                note = f"the scheduler has no worker: waiting up to {self._minutes:g} minutes"
-                print(note, file=sys.stderr)
-        if now - self._empty_since < 60 * self._minutes:
-            return None
-        return (
-            f"the scheduler has had no worker for {self._minutes:g} minutes: start one, "
-            f"or raise {WAIT_VARIABLE}, and the same command continues"
-        )
-
-
-@dataclass(frozen=True)
-class _Submitted:
-    future: Any
-    cluster: Cluster
-
-    def poll(self) -> str | None:
-        try:
-            return self.future.result() if self.future.done() else self.cluster.deserted()
-        except Exception as error:  # Whatever the worker or the cluster raised.
-            return f"on the cluster: {type(error).__name__}: {first_line(error)}"
-
-    def stop(self) -> None:
-        self.future.release()
-
-
-def _on_a_worker(request: Notebook, commits: Mapping[str, str], version: str) -> str:
-    from distributed import Reschedule, Status, get_worker
-
-    worker = get_worker()
-    if version != __version__:
-        return f"{worker.address} has offtarget {__version__}, not {version}: install the same"
-    if not (request.cwd / request.output).parent.is_dir():
-        return f"{worker.address} cannot see {request.cwd / request.output}: use a shared folder"
-    task = worker.state.tasks[worker.get_current_task()]
-    process = Process().begin([request], commits)
-    try:
-        while (fault := process.poll()) is None:
-            # Dask cannot stop a running task, when its client lets go or its worker's life ends.
-            if task.state == "cancelled" or worker.status in (Status.closing, Status.closed):
-                raise Reschedule
-            time.sleep(0.2)
-    finally:
-        process.close()
-    return fault
+        for worker in self.workers.values():
+            worker.kill()
+        wait(self._latest.values())
+        self._latest.clear()
+        while self.workers:
+            self.workers.popitem()[1].close()

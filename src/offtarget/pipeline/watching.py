@@ -19,6 +19,7 @@ from offtarget.records import files, progress
 from offtarget.records.files import Row
 
 _PLAIN_SECONDS = 15
+_EVENTS_SUFFIX = ".offtarget"
 _ENDED = ("done", "reused", "failed", "skipped")
 
 
@@ -28,7 +29,8 @@ def watching(out: Path, tensorboard: bool = False) -> Iterator[list[Watcher]]:
     live = Live(console=Console(stderr=True, soft_wrap=True), transient=True, auto_refresh=False)
     try:
         with live if live.console.is_terminal else contextlib.nullcontext():
-            yield [_Lines(live), waiting, *[boards] * tensorboard]
+            watchers: list[Watcher] = [_Lines(live), waiting]
+            yield [*watchers, boards] if tensorboard else watchers
     finally:
         waiting.path.unlink(missing_ok=True)
         for writer in boards.writers.values():
@@ -123,7 +125,10 @@ class _Boards:
 
         if log not in self.writers:
             folder = self._out / "tensorboard" / log.parent.relative_to(self._out / "runs")
-            for earlier in folder.glob("events.out.*"):  # All of its steps are written again.
+            # All of its steps are written again.
+            for earlier in folder.glob(f"events.out.*{_EVENTS_SUFFIX}"):
                 earlier.unlink()
-            self.writers[log] = SummaryWriter(str(folder), flush_secs=5)
+            self.writers[log] = SummaryWriter(
+                str(folder), flush_secs=5, filename_suffix=_EVENTS_SUFFIX
+            )
         return self.writers[log]

@@ -11,7 +11,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,12 @@ from jupyter_client import AsyncKernelManager, LocalProvisioner
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_core.utils import run_sync
 from papermill.exceptions import PapermillExecutionError
+from papermill.iorw import load_notebook_node
+from papermill.parameterize import parameterize_notebook
 
+from offtarget import addresses
 from offtarget.errors import OfftargetError, first_line
+from offtarget.pipeline import executed
 from offtarget.records import hub
 
 
@@ -49,12 +53,13 @@ def _end_with_the_build(kernel: _Fork) -> None:
 
 def _start_kernel() -> AsyncKernelManager:
     # With no folder to search, the user's own kernels do not count.
-    own = KernelSpecManager(kernel_dirs=[])
-    manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=own)
+    only_ours = KernelSpecManager(kernel_dirs=[])
+    manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=only_ours)
     manager.write_connection_file()
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-        # Or a user's unseeded draws would be the same in every run.
+        # Without new seeds, a user's unseeded draws would be the same in every run.
         for name in sys.modules.keys() & {"numpy.random", "torch"}:
             sys.modules[name].seed()
         IPKernelApp.launch_instance(["-f", manager.connection_file], parent_handle=os.getppid())
@@ -65,19 +70,33 @@ def _start_kernel() -> AsyncKernelManager:
     return manager
 
 
-def _execute(notebooks: Sequence[Any], cwd: str, commits: dict[str, str]) -> str:
-    """The cause of the failure, which is empty after a success."""
+def _prepared(path: str, parameters: Mapping[str, Any]) -> Any:
+    """A notebook with its parameters' cell, and a stamp by which a later edit shows."""
+    notebook = load_notebook_node(path)
+    if parameters:
+        notebook = parameterize_notebook(notebook, parameters, kernel_name="python3")
+    executed.stamp(notebook)
+    return notebook
+
+
+def _execute(notebooks: Sequence[Any], cwd: str, inherited: Mapping[str, Any]) -> str:
+    """Execute the notebooks in one kernel. Returns the cause of a failure, or else no text."""
     os.chdir(cwd)
-    hub.commits.update(commits)
+    hub.commits.update(inherited["commits"])
+    addresses.given.update(inherited["addresses"])
     kernel = _start_kernel()
     try:
         for notebook, output, parameters in notebooks:
             # papermill treats braces in a path as fields to fill in.
-            paths = [path.replace("{", "{{").replace("}", "}}") for path in (notebook, output)]
+            escaped = output.replace("{", "{{").replace("}", "}}")
             # Another build may be executing the same notebook into the same file.
             with FileLock(Path(output).with_name(f".{Path(output).stem}.lock")):
                 papermill.execute_notebook(
-                    *paths, parameters, kernel_name="python3", progress_bar=False, km=kernel
+                    _prepared(notebook, parameters),
+                    escaped,
+                    kernel_name="python3",
+                    progress_bar=False,
+                    km=kernel,
                 )
     except PapermillExecutionError as error:
         kind = "" if error.ename == OfftargetError.__name__ else f"{error.ename}: "
@@ -96,10 +115,11 @@ def main(answers: int, modules: Sequence[str]) -> None:
     gc.disable()  # Imports make little garbage.
     for name in modules:
         importlib.import_module(name)
-    gc.freeze()  # Or each fork's first collection would copy every page.
+    gc.freeze()  # Keeps each fork's first collection from copying every page.
     gc.enable()
     for line in sys.stdin:
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             os.close(answers)
             fault = _execute(*json.loads(line))
             print(f"\n{fault}", file=sys.stderr, flush=True)  # The kernel may leave half a line.

@@ -44,6 +44,8 @@ def _read(path: Path) -> Any:
 
 
 def read_chains(backups: Path) -> list[Chain]:
+    """Each run in the backups, with its attempts, in the order of arms and seeds."""
+
     def age(path: Path) -> list[tuple[int, str]]:
         return [(int(step), letter) for step, letter in _RESUME.findall(path.name)]
 
@@ -51,23 +53,24 @@ def read_chains(backups: Path) -> list[Chain]:
     for folder in sorted(backups.glob("runs/*/"), key=lambda path: (age(path), path.name)):
         folders[first_attempt(folder.name)].append(folder)
     chains: dict[tuple[str, int], Chain] = {}
-    for name, own in folders.items():
-        builds = {f: _read(f / "BUILD.json") for f in own if (f / "BUILD.json").exists()}
+    for name, of_run in folders.items():
+        builds = {f: _read(f / "BUILD.json") for f in of_run if (f / "BUILD.json").exists()}
         if not builds:
-            log.warning("%s is left out: it has no BUILD.json to name its arm and seed", own[0])
+            log.warning("%s is left out: it has no BUILD.json to name its arm and seed", of_run[0])
             continue
         folder, first = next(iter(builds.items()))
         try:
             attempts = {
                 f.name: int(builds.get(f, {}).get("resume_step") or [(0,), *age(f)][-1][0])
-                for f in own
+                for f in of_run
             }
             chain = Chain(_ARMS[first["arm"]], int(first["seed"]), name, attempts)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise OfftargetError(
                 f"{folder / 'BUILD.json'} must give a seed, and an arm of {', '.join(_ARMS)}"
             ) from error
-        if (other := chains.setdefault((chain.arm, chain.seed), chain)) is not chain:
+        other = chains.setdefault((chain.arm, chain.seed), chain)
+        if other is not chain:
             raise OfftargetError(f"{other.name} and {name} are both {chain.arm} seed {chain.seed}")
     return [chains[key] for key in sorted(chains)]
 

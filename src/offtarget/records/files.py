@@ -40,13 +40,21 @@ def _unwritable(path: Path, error: OSError) -> OfftargetError:
     return OfftargetError(f"cannot write {path}: {error.strerror}{fix}")
 
 
+def as_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=1) + "\n").encode()
+
+
+def as_lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, indent=1) + "\n").encode())
+    write_bytes(path, as_json(value))
 
 
 def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """Write JSON Lines, compressed if the name ends in `.gz`."""
-    content = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    content = as_lines(rows)
     write_bytes(path, gzip.compress(content, 6, mtime=0) if path.suffix == ".gz" else content)
 
 
@@ -80,6 +88,10 @@ def _unreadable(path: Path, error: Exception) -> OfftargetError:
 
 def hash_value(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def hash_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def hash_file(path: Path) -> str:

@@ -110,8 +110,8 @@ def verify(folder: Path) -> Iterator[tuple[str, str]]:
         raise OfftargetError(f"there is no folder at {folder}")
     folder = folder.resolve()
     inside = filter(_is_manifest, (p for name in _COMPANIONS for p in folder.rglob(name)))
-    own = (folder / name for name in _COMPANIONS if (folder / name).is_file())
-    for path in sorted({*own, *inside, *_covering(folder)}):
+    at_top = (folder / name for name in _COMPANIONS if (folder / name).is_file())
+    for path in sorted({*at_top, *inside, *_covering(folder)}):
         try:
             manifest = read_manifest(path)
         except OfftargetError:
