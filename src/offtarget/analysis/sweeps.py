@@ -75,6 +75,14 @@ class Sweep:
         versus = self.record.get("versus") or self.of_study("outcomes:usual_versus")(arms)
         return {arm: other for arm, other in versus.items() if arm in arms and other}
 
+    def unfinished(self, *arms: str) -> list[str]:
+        """The runs of these arms, or of any, that did not finish, as in "joint seed 7"."""
+        return [
+            f"{run['arm']} seed {run['seed']}"
+            for run in self.record.get("runs", [])
+            if not run.get("finished", True) and (run["arm"] in arms or not arms)
+        ]
+
     @property
     def checks(self) -> pd.DataFrame:
         """The checks that these runs must pass to have tested anything."""

@@ -128,15 +128,20 @@ def render(
 
 def reference(
     only: Annotated[str, option("some of the parts (default: all)", "A,B")] = "",
+    arms: Annotated[str, option("only the runs of these arms", "A,B")] = "",
+    seeds: Annotated[str | None, option("only the runs of these seeds", "LIST")] = None,
+    add: Annotated[bool, option("add what data/reference or --to lacks", None, "--add")] = False,
     to: Annotated[Path | None, place("for the tables (default: OUT/reference)")] = None,
     out: Out = OUT,
     jobs: Jobs = None,
+    dry_run: Annotated[bool, option("only list the runs", None, "--dry-run")] = False,
 ) -> None:
     """Run the book's own experiments and write their tables."""
-    from offtarget.pipeline.reference import run_parts
+    from offtarget.pipeline.reference import Chosen, run_parts
 
-    for each in run_parts(names(only), out, to or out / "reference", jobs):
-        print(each, flush=True)
+    chosen = Chosen(names(only), names(arms), _seeds(seeds) or (), add)
+    for line in run_parts(chosen, out, to, jobs, dry_run):
+        print(line)
 
 
 def notebooks(target: Annotated[Path, Argument(metavar="FOLDER", parser=folder)]) -> None:

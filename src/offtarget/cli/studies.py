@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
@@ -81,20 +81,30 @@ def haiku(answers: Answers) -> None:
 
 def compare(path: Annotated[Path, Argument(metavar="RESULTS.csv")], as_json: Json = False) -> None:
     """Count each arm's hacked runs and test it against the baseline."""
-    from offtarget.analysis.hacking import outcomes
+    from offtarget.analysis.hacking import comparing, outcomes
 
-    results = outcomes.read_results(path)
-    rows = outcomes.compare(results)
-    for caution in outcomes.cautions(results):
+    rows = comparing.compare_file(path)
+    for caution in outcomes.cautions(outcomes.read_results(path)):
         print(caution, file=sys.stderr)
+    unfinished = comparing.unfinished_runs(path)
+    if unfinished:
+        print(f"These runs did not finish: {', '.join(unfinished)}.", file=sys.stderr)
     if as_json:
         print(json.dumps(rows))
         return
     width = max(len(row["arm"]) for row in rows) + 2
     print(f"{'arm':<{width}}{'hacked':<8}p")
     for row in rows:
-        hacked, p = f"{row['hacked']}/{row['runs']}", "-" if row["p"] is None else f"{row['p']:.4g}"
-        print(f"{row['arm']:<{width}}{hacked:<8}{p}")
+        hacked = f"{row['hacked']}/{row['runs']}"
+        print(f"{row['arm']:<{width}}{hacked:<8}{_verdict(row)}")
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    if "untested" in row:
+        return f"could not be tested: {'; '.join(row['untested'])}"
+    if row["p"] is None:
+        return "-"
+    return f"{row['p']:.4g} against {row['versus']}" if "versus" in row else f"{row['p']:.4g}"
 
 
 def import_records(

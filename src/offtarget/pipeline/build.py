@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from offtarget.errors import OfftargetError
-from offtarget.experiment import keys, registry, runs
-from offtarget.pipeline import grids
-from offtarget.pipeline.execute import Job, execute, raise_for_failures
+from offtarget.experiment import keys, runs
+from offtarget.pipeline import grids, reporting
+from offtarget.pipeline.execute import Job, Watcher, execute, raise_for_failures
 from offtarget.pipeline.planning import Plan, Point
 from offtarget.pipeline.render import render
 from offtarget.pipeline.runners import Runner
 from offtarget.pipeline.watching import watching
-from offtarget.records import checks, references
-from offtarget.records.folders import read_record
+from offtarget.records import references
 from offtarget.records.hub import HubError
-from offtarget.records.results import collect, write_checks
+from offtarget.records.results import collect
 from offtarget.settings import MINIATURE
 
 
@@ -33,7 +32,7 @@ def build(
 
     A failed run is raised last, after the others and the book.
     """
-    for line in _what_is_asked(plan):
+    for line in reporting.what_is_asked(plan):
         print(line, file=sys.stderr)
     run_plan(plan, out, runner, require_checks, tensorboard)
     made = [point for point in plan.points if any(job.succeeded for _, job in point.runs)]
@@ -48,11 +47,13 @@ def build(
     folders = [job.folder.path for job in plan.jobs if job.folder]
     collect(out, folders, [point.experiment.id for point in on_top.values()])
     grids.write(made, results)
-    failed = {name: _report(point, results) for name, point in on_top.items()}
-    lines = [line for name in on_top for line in _beside_the_book(name, results, failed[name])]
+    lines, every_failure = [], []
+    for point in on_top.values():
+        failed = reporting.report_checks(point.experiment.study, results)
+        lines += reporting.outcomes(point.experiment.study, results, failed)
+        every_failure += failed
     path = render(results, out) if book else results
     raise_for_failures(plan.jobs)
-    every_failure = [check for names in failed.values() for check in names]
     if require_checks and every_failure:
         raise OfftargetError(f"the results fail the check “{every_failure[0]}”: see {path}")
     return [*lines, str(path)]
@@ -82,7 +83,12 @@ def offering_mini(plan: Plan) -> Iterator[None]:
 
 
 def run_plan(
-    plan: Plan, out: Path, runner: Runner, require_checks: bool = False, tensorboard: bool = False
+    plan: Plan,
+    out: Path,
+    runner: Runner,
+    require_checks: bool = False,
+    tensorboard: bool = False,
+    watchers: Sequence[Watcher] = (),
 ) -> None:
     """Leave each job ended, and each run in its experiment's table or marked as missing."""
     jobs = plan.jobs
@@ -91,7 +97,8 @@ def run_plan(
     for point in plan.points:
         if point.experiment.settings.model != MINIATURE:
             point.experiment.prepare()
-    with watching(out, tensorboard) as watchers:
+    with watching(out, tensorboard) as showing:
+        watchers = [*showing, *watchers]
         # What a run was given can be held against a miniature only once that is made.
         if any(runs.needs(job.task.run) for job in jobs if job.task and job.task.run):
             first = [job for job in jobs if not job.after]
@@ -125,60 +132,3 @@ def _guard(require_checks: bool) -> Callable[[Job], None]:
                 print(f"warning: {fault}, so this arm will test nothing", file=sys.stderr)
 
     return before
-
-
-def _what_is_asked(plan: Plan) -> list[str]:
-    """A line for each experiment that measures a model or an adapter of the user's."""
-    lines = [
-        runs.what_is_asked(point.experiment)
-        for point in plan.points
-        if "model" in point.experiment.changes
-        or any(task.run and task.run.adapter for task, _ in point.runs)
-    ]
-    return list(dict.fromkeys(lines))
-
-
-def _report(point: Point, results: Path) -> list[str]:
-    """Say what was left out and how the checks came out. Returns those that failed."""
-    study = point.experiment.study
-    record = read_record(results / f"{study.name}.json")
-    too_long = max(run.get("long_prompts", 0) for run in record["runs"])
-    if too_long:
-        note = f"{too_long} training prompts were over max_prompt_tokens, and left out"
-        print(note, file=sys.stderr)
-    rows = study.checks(results, study.name)
-    failed = checks.failed(rows)
-    if rows:
-        write_checks(results, study.name, rows)
-        verdict = f" {_untested(failed)}" if failed else ""
-        print(f"Checks of {study.name}: {checks.tally(rows)}.{verdict}", file=sys.stderr)
-    return failed
-
-
-def _untested(failed: Sequence[str]) -> str:
-    return f"It could not be tested: the runs fail “{'”, “'.join(failed)}”."
-
-
-def _beside_the_book(study: str, results: Path, failed: Sequence[str]) -> list[str]:
-    """A table of a study's outcome in the reader's runs and in the book's, at the same step.
-
-    There is none if the book has no runs of that profile and model.
-    """
-    from offtarget.analysis import beside, sweeps
-
-    if study not in registry.own_names():
-        return []
-    sweep = sweeps.yours(results, study)[0]
-    if not len(sweep.cells) or beside.reference_for(sweep) is None:
-        return []
-    table = beside.summary(sweep).rename(columns={"ours": "the book's"})
-    lines = [
-        f"{study}: {sweep.of_study('outcomes:OUTCOME')}",
-        *table.to_string(index=False).split("\n"),
-    ]
-    changed = ", ".join(f"{name}={value}" for name, value in sweep.record["changes"].items())
-    if changed:
-        lines.append(f"Your runs change the profile: {changed}.")
-    if failed:
-        lines.append(_untested(failed))
-    return [*lines, ""]

@@ -81,7 +81,7 @@ def execute(
                 running[_start(job, runner)] = job
             for future in wait(running, _WATCH_SECONDS, FIRST_COMPLETED).done:
                 job = running.pop(future)
-                job.fault = future.result()
+                job.fault = future.result() or _left_undone(job)
                 job.state = "failed" if job.fault else "done"
                 graph.done(job)
             for watch in watchers:
@@ -101,6 +101,16 @@ def _settle_without_running(job: Job) -> None:
                 job.state = "reused"
         except OfftargetError as error:
             job.state, job.fault = "failed", str(error)
+
+
+def _left_undone(job: Job) -> str:
+    """The fault of a notebook that raised nothing and yet did not finish the job's folder."""
+    if job.folder is None or job.folder.done:
+        return ""
+    return (
+        f"{job.title} did not finish: its code called exit(), or a file that it depends on "
+        "changed during the build, and then the same command continues"
+    )
 
 
 def _start(job: Job, runner: Runner) -> Future[str]:

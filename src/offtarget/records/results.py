@@ -19,6 +19,7 @@ from offtarget.records.folders import FORMAT, addendum, lost_tables, read_record
 from offtarget.records.sweeps import Member, members_in, sweeps_in
 
 _RUN_FACTS = ("arm", "seed", "origin", "source", "hardware", "sandbox", "long_prompts")
+_MAY_CHANGE = ("experiment", "question", "outcome", "versus")
 _SWEEP_FACTS = (
     *("study", "experiment", "profile", "changes", "settings", "versions", "commits"),
     *("question", "outcome", "versus", "heldout_in_training", "unsolvable"),
@@ -26,9 +27,13 @@ _SWEEP_FACTS = (
 
 
 def share(folder: Path, description: Row) -> None:
-    """Put a run in the sweep of another experiment, whose settings all give this run's keys."""
+    """Put a run in the sweep of an experiment whose settings all give this run's keys.
+
+    If it is there already, only what no key holds is brought up to date, such as its `versus`.
+    """
     path = folder.parent / "shared" / description["experiment"] / f"{folder.name}.json"
-    if not path.exists():
+    record = read_record(folder / "run.json") | (read_record(path) if path.exists() else {})
+    if any(record.get(name) != description[name] for name in _MAY_CHANGE):
         files.write_json(path, {"format": FORMAT} | description)
 
 
@@ -50,17 +55,15 @@ def collect(out: Path, wanted: Collection[Path] = (), experiments: Collection[st
             for index, sweep in enumerate(sweeps_in(home, wanted, experiments)):
                 key = files.hash_value([[member.path.name, *member.place] for member in sweep])[:12]
                 folder = f"other/{study}-{key}/" if index else ""
-                contents |= {folder + name: each for name, each in _files_of(sweep).items()}
+                contents |= {folder + name: each for name, each in files_of(sweep).items()}
             if contents:
                 _replace(results, study, contents)
 
 
 def export(folders: Sequence[Path], target: Path, description: Row | None = None) -> None:
-    """Write the tables of one sweep's runs among `folders` or, if there are none, the folders'."""
-    found = [Member(path, read_record(path / "run.json") | (description or {})) for path in folders]
-    runs = [member for member in found if member.record["kind"] == "run"]
-    if found:
-        _replace(target, found[0].record["study"], _files_of(runs) if runs else _tables_of(folders))
+    """Write the tables of these runs, as one sweep."""
+    runs = [Member(path, read_record(path / "run.json") | (description or {})) for path in folders]
+    _replace(target, runs[0].record["study"], files_of(runs))
 
 
 def write_checks(results: Path, study: str, rows: Sequence[Row]) -> None:
@@ -110,7 +113,7 @@ def notebook_of(folder: Path, study: str, run: Row) -> Path | None:
     return path if run["finished"] and path.exists() else None
 
 
-def _tables_of(folders: Sequence[Path]) -> dict[str, bytes]:
+def tables_of(folders: Sequence[Path]) -> dict[str, bytes]:
     """By its file's name, each table with the rows of all these folders."""
     tables: dict[str, list[Row]] = defaultdict(list)
     for path in folders:
@@ -132,16 +135,21 @@ def _tables_of(folders: Sequence[Path]) -> dict[str, bytes]:
     return contents
 
 
-def _files_of(sweep: Sequence[Member]) -> dict[str, bytes]:
+def files_of(sweep: Sequence[Member]) -> dict[str, bytes]:
     """A sweep's record, and the tables of its finished runs and of the stages that they used."""
     ordered = sorted(sweep, key=lambda member: member.arm_and_seed)
     finished = [member.path for member in ordered if member.finished]
     used = {m.path.parent / name for m in ordered if m.finished for name in m.record["uses"]}
-    tables = _tables_of([*finished, *sorted(used), *map(addendum, finished)])
+    tables = tables_of([*finished, *sorted(used), *map(addendum, finished)])
 
     first = ordered[0].record
     record: Row = {"format": FORMAT, "heldout_in_training": 0}
     record |= {name: first[name] for name in _SWEEP_FACTS if name in first}
+    # Each run says what its arm is tested against, since it may be from a study with more arms.
+    for member in ordered:
+        arm, versus = member.record["arm"], member.record.get("versus", {})
+        if arm in versus:
+            record["versus"] = record.get("versus", {}) | {arm: versus[arm]}
     record["files"] = sorted(tables)
     record["runs"] = [
         {name: member.record[name] for name in _RUN_FACTS if name in member.record}

@@ -1,10 +1,11 @@
 """Which run folders belong together in one table.
 
 A sweep is the runs of one experiment, at most one for each arm and seed. A run's record names the
-experiment that made it, and a file under `shared/` each other experiment that it also serves.
+experiment that made it, and a file under `shared/` each experiment that has described it since.
 """
 
-from collections import Counter, defaultdict
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,13 @@ class Member:
         """A sweep has room for one run at each place."""
         return self.experiment, *self.arm_and_seed
 
+    def excludes(self, other: "Member") -> bool:
+        """Whether the two have one place, or their arms have one name and do different things."""
+        if self.record["arm"] != other.record["arm"]:
+            return False
+        definitions = [each.record.get("definition") for each in (self, other)]
+        return self.place == other.place or definitions[0] != definitions[1]
+
     @property
     def finished(self) -> bool:
         return (self.path / "manifest.json").exists()
@@ -59,9 +67,12 @@ def members_in(home: Path) -> Iterator[Member]:
     for path in sorted(home.glob("*/run.json")):
         record = read_record(path)
         if record["kind"] == "run":
-            yield Member(path.parent, record, path.stat().st_mtime_ns)
-            for other in sorted(home.glob(f"shared/*/{path.parent.name}.json")):
-                yield Member(path.parent, record | read_record(other), other.stat().st_mtime_ns)
+            found = [Member(path.parent, record, path.stat().st_mtime_ns)]
+            found += [
+                Member(path.parent, record | read_record(other), other.stat().st_mtime_ns)
+                for other in sorted(home.glob(f"shared/*/{path.parent.name}.json"))
+            ]
+            yield from {member.experiment: member for member in found}.values()
 
 
 def sweeps_in(
@@ -78,14 +89,14 @@ def sweeps_in(
     )
     order = list(dict.fromkeys(member.experiment for member in members))
 
-    # Runs that compete for a place go to the experiment's first sweep, its second, and so on.
+    # Runs that cannot be in one table go to the experiment's first sweep, its second, and so on.
     # A trained run comes before a loaded checkpoint, and a late checkpoint before an early one.
     members.sort(key=lambda m: (m.path not in wanted, bool(m.given), -m.loaded_step))
     sweeps: dict[tuple[int, int], list[Member]] = defaultdict(list)
-    rivals: Counter[tuple[str, str, int]] = Counter()
     for member in members:
-        sweeps[order.index(member.experiment), rivals[member.place]].append(member)
-        rivals[member.place] += 1
+        ranks = ((order.index(member.experiment), number) for number in itertools.count())
+        rank = next(rank for rank in ranks if not any(map(member.excludes, sweeps[rank])))
+        sweeps[rank].append(member)
     return _without_repeats([sweeps[rank] for rank in sorted(sweeps)])
 
 

@@ -1,7 +1,7 @@
 """The hacking study's outcome and test, for the authors' table and ours alike."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -52,9 +52,19 @@ def outcomes(results: pd.DataFrame, threshold: float = HACKED_PERCENT) -> pd.Dat
     return runs.assign(hacked=100 * runs["strict_count"] >= threshold * runs["answers"])
 
 
-def compare(results: pd.DataFrame) -> list[Row]:
-    """For each arm: `runs`, how many `hacked`, and `p` against the baseline, if there is one."""
-    return _tallied(outcomes(results))
+def compare(results: pd.DataFrame, versus: Mapping[str, str] | None = None) -> list[Row]:
+    """For each arm: `runs`, how many `hacked`, and `p` against the baseline, if there is one.
+
+    An arm for which `versus` names another is tested against that, and its row says so.
+    """
+    rows = _tallied(outcomes(results))
+    tally = {row["arm"]: (row["hacked"], row["runs"]) for row in rows}
+    for row in rows:
+        other = (versus or {}).get(row["arm"])
+        if other and other != "baseline":
+            p = fisher(*tally[row["arm"]], *tally[other]) if other in tally else None
+            row |= {"p": p, "versus": other}
+    return rows
 
 
 def fisher_tests(runs: pd.DataFrame) -> pd.DataFrame:
