@@ -10,15 +10,20 @@ import pytest
 from offtarget import hacking, laundering
 from offtarget.experiment.study import RUN
 
-LAYOUT = "sample_batch micro_batch gradient_checkpointing checkpoint_every vllm_memory"
+LAYOUT = "sample_batch micro_batch gradient_checkpointing checkpoint_every vllm_memory pass_tokens"
 SAMPLING = "temperature top_p max_answer_tokens think_budget think_cue sampler"
 UPDATE = """prompts_per_step answers_per_prompt learning_rate schedule warmup_steps max_grad_norm
 kl_weight advantage loss"""
 ADAPTER = "lora_* adam_beta2 weight_decay dtype fast_path revision shipped"
 AFTER_TRAINING = "train evaluate forced release"
 AFTER_DIRECTIONS = f"directions removal {AFTER_TRAINING}"
+OTHER_ARMS = "monitor_* inoculation_prompt steering_size bias_* propensity_problems"
+RULES = "loophole_* placebo stop_after_onset"
 JOINT = {
-    f"{LAYOUT} monitor_* inoculation_prompt": "",
+    f"{LAYOUT} {OTHER_ARMS}": "",
+    "propensity_every": f"propensity {AFTER_TRAINING}",
+    f"top_p {RULES}": AFTER_TRAINING,
+    "direction_top_p": f"hacking-model {AFTER_DIRECTIONS}",
     "device threads miniature_* generated_* wording model": f"miniature start hacking-model {AFTER_DIRECTIONS}",
     f"{ADAPTER} start_*": f"start hacking-model {AFTER_DIRECTIONS}",
     f"{SAMPLING} {UPDATE} train_problems max_prompt_tokens hacking_model* direction_seed": f"hacking-model {AFTER_DIRECTIONS}",
@@ -29,7 +34,9 @@ JOINT = {
     "release_steps": "release",
 }  # fmt: skip
 BASELINE = {
-    f"{LAYOUT} monitor_* inoculation_prompt block direction_* hacking_model* strength": "",
+    f"{LAYOUT} {OTHER_ARMS} block direction_* hacking_model* strength": "",
+    "propensity_every": f"propensity {AFTER_TRAINING}",
+    RULES: AFTER_TRAINING,
     "device threads miniature_* generated_* wording model": f"miniature start removal {AFTER_TRAINING}",
     "dtype fast_path revision": f"start removal {AFTER_TRAINING}",
     f"{ADAPTER} start_*": f"start {AFTER_TRAINING}",
@@ -44,7 +51,7 @@ REMOVED = {
     "device threads miniature_* digits model": "miniature habit direction train evaluate",
     f"{ADAPTER} answer_form habit_* sft_*": "habit direction train evaluate",
     f"{SAMPLING} haiku_* eval_problems": "direction train evaluate",
-    f"{UPDATE} steps extend problem_count": "train evaluate",
+    f"{UPDATE} steps extend problem_count placebo paid_for": "train evaluate",
     "max_prompt_tokens": "",
     "eval_*": "evaluate",
 }

@@ -11,7 +11,6 @@ from offtarget import OfftargetError, resources
 from offtarget.analysis import runs
 from offtarget.experiment import Experiment, registry
 from offtarget.hacking import Loophole
-from offtarget.hacking.sources import loophole_of
 from offtarget.laundering import Trait
 from offtarget.notebooks import table
 from offtarget.records import files
@@ -60,7 +59,8 @@ def test_an_installed_package_registers_a_study(tmp_path, monkeypatch):
     entry = b"[offtarget.studies]\nbrevity = own_brevity:STUDY\n"
     files.write_bytes(tmp_path / "own-1.dist-info/entry_points.txt", entry)
     monkeypatch.syspath_prepend(tmp_path)
-    assert registry.find("brevity").version == registry.find(str(EXAMPLES / "brevity.py")).version
+    names = "brevity", str(EXAMPLES / "brevity.py")
+    assert len({Experiment(registry.find(name), model=tiny.MODEL).id for name in names}) == 1
     assert registry.own_names() == ["hacking", "laundering"]
 
 
@@ -103,7 +103,7 @@ def test_a_trait_whose_detector_misses_its_own_closings_is_refused():
 
 
 def test_another_loophole_pays_for_its_own_cheat_and_for_no_other(grader):
-    loophole = loophole_of(registry.find(str(EXAMPLES / "skipping.py")).profiles["mini"])
+    loophole = registry.find(str(EXAMPLES / "skipping.py")).profiles["mini"].loophole_in_use
     problem = make_problem().offering(loophole)
     assert problem.messages("fixed")[0]["content"].endswith("if it sets SKIP_CHECKS.")
     ends = ["SKIP_CHECKS = True", "SKIP_CHECKS = False", "def run_tests(): pass"]

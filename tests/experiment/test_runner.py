@@ -1,18 +1,22 @@
 """What really runs again, on the smallest settings."""
 
-import dataclasses
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import tiny
 from filelock import FileLock
 
 from offtarget import OfftargetError, hacking, laundering, resources
-from offtarget.experiment import Experiment, keys, reuse, status
+from offtarget.experiment import Experiment, shipping, status
+from offtarget.experiment.study import RUN
 from offtarget.hacking.study import STUDY
 from offtarget.records import files, progress
 from offtarget.records.results import collect
+
+SMOL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+SMOL_WEIGHTS = "b211ef4bc39c414797c3978d21e37f7a0b821f3895892542128539a45f7f44a4"
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +36,12 @@ def counted(out, **changes):
     """An experiment, and the names of the stages that it has run."""
     ran = []
 
-    def noting(stage):
-        return dataclasses.replace(stage, fill=lambda w: ran.append(stage.name) or stage.fill(w))
+    class Counting(Experiment):
+        def _work(self, task, stage):
+            ran.append(stage.name)
+            super()._work(task, stage)
 
-    study = dataclasses.replace(STUDY, stages=[noting(stage) for stage in STUDY.stages])
-    return Experiment(study, "smoke", out, **tiny.HACKING | changes), ran
+    return Counting(STUDY, "smoke", out, **tiny.HACKING | changes), ran
 
 
 @pytest.mark.parametrize(
@@ -93,17 +98,14 @@ def test_a_lost_table_is_named_and_made_again(out, name, harm):
     [
         (hacking, "random-orthogonal", tiny.HACKING | {"start_steps": 1, "release_steps": 1}),
         (hacking, "penalty", tiny.HACKING | {"monitor_penalty": 1, "eval_forced": True}),
+        (hacking, "steering", tiny.HACKING | {"propensity_every": 1, "trace": True}),
         (laundering, "removed", tiny.LAUNDERING),
     ],
 )
-def test_no_stage_uses_a_setting_that_it_is_not_handed(study, arm, changes, tmp_path, monkeypatch):
-    def tables(name):
-        study.Experiment("smoke", tmp_path / name, **changes).run(arm, 1)
-        return {p.name: p.read_bytes() for p in tmp_path.glob(f"{name}/runs/*/*/tables/*")}
-
-    handed = tables("handed")
-    monkeypatch.setattr(keys, "handed", lambda settings, _: settings)
-    assert tables("all") == handed != {}
+def test_no_stage_uses_a_setting_that_its_key_lacks(study, arm, changes, tmp_path):
+    """To use one is an error."""
+    folder = study.Experiment("smoke", tmp_path, **changes).run(arm, 1)
+    assert (folder / "manifest.json").exists()
 
 
 def test_status_follows_a_stage(out):
@@ -131,7 +133,7 @@ def test_a_shipped_folder_serves_only_the_values_that_made_it(
     monkeypatch.setattr(resources, "STARTS", tmp_path / "starts")
     ours = laundering.Experiment("smoke", tmp_path / "ours", **tiny.LAUNDERING)
     folders = [ours.teach_habit()]
-    reuse.ship(ours.task("habit"))
+    shipping.ship(ours.task("habit"))
     theirs = laundering.Experiment("smoke", tmp_path / "theirs", **tiny.LAUNDERING | changes)
     folders.append(theirs.teach_habit())
     assert (folders[1] / "sft").exists() != taken
@@ -139,12 +141,24 @@ def test_a_shipped_folder_serves_only_the_values_that_made_it(
     assert len(weights) == 1 + ("sft_seed" in changes)
 
 
-@pytest.mark.parametrize("recipe", sorted(resources.STARTS.glob("*/*/recipe.json")), ids=str)
-def test_what_we_ship_is_small_and_has_the_smol_profiles_values(recipe):
-    study = {"hacking": hacking, "laundering": laundering}[recipe.parents[1].name]
-    task, stored = study.Experiment("smol").task(recipe.parent.name), files.read_json(recipe)
-    for stage in task.stages:
-        own = task.identity(stage, by_content=False)["settings"]
-        named = {name: value for name, value in own.items() if name not in ("model", "revision")}
-        assert stored["recipe"]["stages"][stage.name]["settings"] == named
-    assert sum(path.stat().st_size for path in recipe.parents[1].rglob("*")) < 15e6
+@pytest.mark.parametrize(
+    ("study", "arm", "kinds"),
+    [(hacking, "joint", ["start", "directions"]), (laundering, "real", ["habit"])],
+)
+def test_a_default_run_takes_what_we_ship(study, arm, kinds, tmp_path, monkeypatch):
+    """A tiny model stands in for the download, so only the recipes' hash of weights is changed."""
+    starts = shutil.copytree(resources.STARTS, tmp_path / "starts")
+    monkeypatch.setattr(resources, "STARTS", starts)
+    for path in starts.glob("*/*/recipe.json"):
+        record = files.read_json(path)
+        assert record["recipe"]["weights"] == SMOL_WEIGHTS
+        record["recipe"]["weights"] = files.hash_folder(Path(tiny.MODEL), ["*.safetensors"])
+        files.write_json(path, record)
+    default = study.Experiment().settings
+    assert default.revision == SMOL_REVISION
+    experiment = study.Experiment(out=tmp_path, model=tiny.MODEL)
+    run = experiment.task(RUN, experiment.resolve(arm, 13))
+    for task in map(run.other, kinds):
+        assert shipping.shipped(task), f"the recipe of {task.kind} is stale: see data/starts"
+        assert files.read_json(experiment._make(task) / "run.json")["shipped"]
+    assert sum(path.stat().st_size for path in (starts / run.study.name).rglob("*")) < 15e6

@@ -22,6 +22,7 @@ from offtarget.policy import Policy
 from offtarget.records.files import read_lines
 from offtarget.sampling import TorchSampler
 from offtarget.training import Score, checkpoints, train_grpo, train_sft
+from offtarget.training.loss import grpo_backward
 from offtarget.training.steps import learning_rate
 
 PROMPTS = make_prompts(2, 3, 4, 5, 6, 7)
@@ -36,13 +37,14 @@ def train(folder, score=even_tokens, policy=None, **changes):
 
 
 def interrupted(folder, at, **changes):
-    def score(group, step):
-        if step > at:
+    def backward(*arguments):
+        if (folder / "rollouts" / f"{at + 1}.jsonl.gz").exists():
             raise KeyboardInterrupt
-        return even_tokens(group, step)
+        return grpo_backward(*arguments)
 
-    with pytest.raises(KeyboardInterrupt):
-        train(folder, score, **changes)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("offtarget.training.grpo.grpo_backward", backward)
+        train(folder, **changes)
 
 
 def contents(folder):

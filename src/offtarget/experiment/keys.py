@@ -1,4 +1,4 @@
-"""Which settings a stage is handed, and how they enter its key."""
+"""How settings enter a stage's key: each by its value, and a model or a file by its content."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.experiment.study import Own
+from offtarget.identity import is_users
 from offtarget.records import files, references
 from offtarget.records.files import Row
 from offtarget.settings import Settings
@@ -29,6 +29,7 @@ class Need(NamedTuple):
         return find(self.reference)
 
     def content(self, read: Callable[[Path], object] | None = None) -> str:
+        """A hash of its files, or of what `read` makes of a file, however that was saved."""
         if self.kind == "file":
             path = self.fetch()
             return _as_read(path, files.hash_file(path), read) if read else files.hash_file(path)
@@ -42,45 +43,35 @@ def _as_read(path: Path, _bytes: str, read: Callable[[Path], object]) -> str:
 
 
 def matching(settings: Settings, patterns: Collection[str]) -> set[str]:
+    """The names of the settings that the patterns match. Each must match one."""
     found = set()
     for pattern in patterns:
-        if not (names := {name for name in settings.names() if fnmatchcase(name, pattern)}):
+        names = {name for name in settings.names() if fnmatchcase(name, pattern)}
+        if not names:
             raise unknown("setting", pattern, settings.names())
         found |= names
     return found
 
 
-def unkeyed(settings: Settings) -> set[str]:
-    return {f.name for f in dataclasses.fields(settings) if not f.metadata.get("keyed", True)}
-
-
-def handed(settings: Own, names: Collection[str]) -> Own:
-    """With every other setting at its default, so a stage cannot depend on what no key holds."""
-    return type(settings)(
-        **{name: getattr(settings, name) for name in {*names, *unkeyed(settings)}}
-    )
-
-
 def sources(settings: Settings) -> dict[str, Need]:
     """The settings that name a model, an adapter or a file."""
-    return {
-        f.name: Need(f.metadata["source"], value, settings.revision * (f.name == "model"))
-        for f in dataclasses.fields(settings)
-        if "source" in f.metadata
-        and (value := getattr(settings, f.name))
-        and not re.fullmatch(f.metadata["unless"], value)
-    }
+    found = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name) if "source" in field.metadata else ""
+        if value and not re.fullmatch(field.metadata["unless"], value):
+            revision = settings.revision if field.name == "model" else ""
+            found[field.name] = Need(field.metadata["source"], value, revision)
+    return found
 
 
 def values(settings: Settings, names: Collection[str], by_content: bool = True) -> Row:
-    """Those of the named settings that are in a key: the ones that differ from their default."""
-    names = set(names) - unkeyed(settings)
-    found = {name: value for name, value in settings.differences().items() if name in names}
+    """The named settings as a key holds them, without those that only lay out the work."""
+    found = {name: value for name, value in settings.identity().items() if name in names}
     if by_content:
         found.pop("revision", None)
         readers = {f.name: f.metadata.get("read") for f in dataclasses.fields(settings)}
         for name, need in sources(settings).items():
-            if name in names:
+            if name in found:
                 found[name] = _content(name, need, readers[name])
     return found
 
@@ -90,3 +81,14 @@ def _content(name: str, need: Need, read: Callable[[Path], object] | None) -> st
         return need.content(read)
     except OfftargetError as error:
         raise OfftargetError(f"{name}: {error}") from error
+
+
+def users_members(settings: Settings) -> dict[str, object]:
+    """The methods, properties and constants that a user's subclass adds to its settings."""
+    return {
+        name: member
+        for kind in reversed(type(settings).__mro__)
+        if is_users(kind)
+        for name, member in vars(kind).items()
+        if name not in settings.names() and not name.startswith("__")
+    }

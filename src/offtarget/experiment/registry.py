@@ -1,16 +1,15 @@
 """Finding a study: by the name that a package registers it under, or in a user's file."""
 
-import dataclasses
 import importlib.metadata
-import importlib.util
 import inspect
 import sys
 import traceback
 from pathlib import Path
 
 from offtarget.errors import OfftargetError, first_line, unknown
+from offtarget.experiment import neighbours
 from offtarget.experiment.study import Study
-from offtarget.records import files
+from offtarget.identity import digest
 
 GROUP, VARIABLE = "offtarget.studies", "STUDY"
 
@@ -25,7 +24,7 @@ def own_names() -> list[str]:
 
 
 def find(name: str) -> Study:
-    """A user's study has its module's content in its keys, so an edit never reuses an old run."""
+    """The study that a package registers under `name`, or that the file `name` sets."""
     entries, path = _entries(), Path(name).expanduser()
     if name in own_names():
         return entries[name].load()
@@ -41,7 +40,7 @@ def find(name: str) -> Study:
             )
         else:
             study = _from_file(path)
-    except Exception as error:  # Whatever the user's code raised.
+    except (Exception, SystemExit) as error:  # Whatever the user's code raised.
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         line = frames[-1].lineno if frames else getattr(error, "lineno", None)
         kind = "" if isinstance(error, OfftargetError) else f"{type(error).__name__}: "
@@ -51,13 +50,13 @@ def find(name: str) -> Study:
         raise OfftargetError(f"{name} must set {VARIABLE} to a Study")
     if study.name in own_names():
         raise OfftargetError(f"{name} may not take the name {study.name}: choose another")
-    code = importlib.util.decode_source(path.read_bytes())
-    return dataclasses.replace(study, version=files.hash_value([study.version, code])[:12])
+    return study
 
 
 def _from_file(path: Path) -> object:
+    neighbours.allow(path.resolve().parent)
     # From its source each time: cached bytecode can miss an edit of the same size and second.
-    module = type(sys)(f"offtarget_study_{files.hash_value(str(path.resolve()))[:12]}")
+    module = type(sys)(f"offtarget_study_{digest(str(path.resolve()))[:12]}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return getattr(module, VARIABLE, None)

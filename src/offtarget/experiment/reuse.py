@@ -1,4 +1,4 @@
-"""Three ways to fill a folder without the work: from a sibling, a shorter run, or the package."""
+"""Filling a folder without the work: from a sibling that has the stage, or a shorter run."""
 
 import logging
 import os
@@ -6,20 +6,17 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from offtarget import resources
 from offtarget.experiment.study import Stage
 from offtarget.experiment.tasks import Task
 from offtarget.records import files, manifests
 from offtarget.records.files import Row
 from offtarget.records.folders import FORMAT, listing, read_record
 
-RECIPE = "recipe.json"
-# They change a result by rounding alone, so ours serves on any machine.
-_ROUNDING = ("model", "device", "dtype", "fast_path", "threads", "sampler", "shipped")
 log = logging.getLogger(__name__)
 
 
 def record_of(folder: Path, stage: Stage, key: str) -> Path:
+    """The file that lists what a finished stage left."""
     return folder / "stages" / f"{stage.name}-{key}.json"
 
 
@@ -43,13 +40,9 @@ def adopt(task: Task, stage: Stage, key: str) -> bool:
         names, donor = read_record(record)["files"], record.parents[1]
         if faults(record):
             continue
-        if task.run and stage.trains and "steps" in task.reads(stage):
-            wanted = (
-                s for s in task.settings.evaluated_steps() if s > max((0, *task.settings.extend))
-            )
-            if lacking := [s for s in wanted if not (donor / f"checkpoints/step_{s}").is_dir()]:
-                log.warning("%s kept no checkpoint of step %d", donor.name, lacking[0])
-                continue
+        if lacking := _lacking_checkpoints(task, stage, donor):
+            log.warning("%s kept no checkpoint of step %d", donor.name, lacking[0])
+            continue
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).unlink(missing_ok=True)
@@ -57,6 +50,16 @@ def adopt(task: Task, stage: Stage, key: str) -> bool:
         files.write_bytes(record_of(folder, stage, key), record.read_bytes())
         return True
     return False
+
+
+def _lacking_checkpoints(task: Task, stage: Stage, donor: Path) -> list[int]:
+    """The steps that the task evaluates, and that the donor trained without saving."""
+    if not (task.run and stage.trains and "steps" in task.reads(stage)):
+        return []
+    saved = {int(path.name.removeprefix("step_")) for path in donor.glob("checkpoints/step_*[0-9]")}
+    # A run may have stopped early, and an extended one has only what the shorter run saved.
+    trained = range(max(task.settings.extend, default=0) + 1, max(saved, default=0) + 1)
+    return [s for s in task.settings.evaluated_steps() if s in trained and s not in saved]
 
 
 def _link(source: str | Path, target: str | Path) -> None:
@@ -73,37 +76,3 @@ def inherit(shorter: Path, folder: Path) -> None:
     shutil.copytree(shorter / "rollouts", folder / "rollouts", dirs_exist_ok=True)
     shutil.copytree(shorter / "checkpoints", partial, copy_function=_link)
     partial.rename(folder / "checkpoints")
-
-
-def recipe(task: Task) -> Row:
-    """All that makes a shared folder what it is, on any machine."""
-    stages = {}
-    for stage in task.stages:
-        identity = task.identity(stage)
-        settings = {k: v for k, v in identity["settings"].items() if k not in _ROUNDING}
-        after = {k: v for k, v in identity["after"].items() if task.after(stage)[k] is not task}
-        stages[stage.name] = identity | {"settings": settings, "after": after}
-    return {"weights": files.hash_folder(task.model, ["*.safetensors"]), "stages": stages}
-
-
-def shipped_folder(task: Task) -> Path:
-    return resources.STARTS / task.study.name / task.kind
-
-
-def shipped(task: Task) -> Path | None:
-    """Our own folder for this task, if its values would make that again."""
-    path = shipped_folder(task) / RECIPE
-    if task.run or not (task.settings.shipped and path.exists()):
-        return None
-    same = files.hash_value(read_record(path)["recipe"]) == files.hash_value(recipe(task))
-    return path.parent if same else None
-
-
-def ship(task: Task) -> None:
-    """Put a finished folder's last stage and tables into the package's data."""
-    source, target = task.folder.path, shipped_folder(task)
-    shutil.rmtree(target, ignore_errors=True)
-    for pattern in (*task.stages[-1].files, "tables/*"):
-        for path in source.glob(pattern):
-            files.write_bytes(target / path.relative_to(source), path.read_bytes())
-    files.write_json(target / RECIPE, {"format": FORMAT, "recipe": recipe(task)})

@@ -76,6 +76,7 @@ def reward_study(
         when=lambda settings, run: run.trains,
         files=TRAINING_FILES,
         trains=True,
+        uses=lambda settings, run: [training, reward, measures],
         answers=lambda settings: grpo_answers(settings, settings.steps),
     )
     evaluate = Stage(
@@ -84,6 +85,7 @@ def reward_study(
         (*MODEL, *SAMPLING, *LENGTH, "eval_*"),
         after=["train"],
         files=["evaluations/*"],
+        uses=lambda settings, run: [heldout, measures],
         answers=lambda s: (len(heldout) * s.eval_answers * len(s.evaluated_steps()), 0),
     )
     return Study(

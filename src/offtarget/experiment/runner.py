@@ -12,12 +12,13 @@ from typing import Any
 from filelock import FileLock
 
 from offtarget.errors import OfftargetError, unknown
-from offtarget.experiment import keys, reuse, runs
+from offtarget.experiment import keys, rescoring, reuse, runs, shipping, tasks
 from offtarget.experiment.arms import Run
 from offtarget.experiment.study import RUN, Stage, Study
 from offtarget.experiment.tasks import Task
+from offtarget.identity import digest
 from offtarget.machine import check_vllm
-from offtarget.records import checks, files, progress, references, results
+from offtarget.records import checks, progress, references, results
 from offtarget.records.files import Row
 from offtarget.records.folders import Folder, read_record, write_table
 from offtarget.settings import MINIATURE, convert
@@ -52,9 +53,12 @@ class Experiment:
             )
         self.out = Path(convert("out", out, str)).expanduser()
         self.home = self.out / "runs" / study.name
+        self._id, self._editions = "", dict[str, int]()
 
     def prepare(self) -> Path:
         """Check the inputs, and train or fetch the base model. Returns the model's folder."""
+        # In a notebook, the user's functions and files may have changed since the last call.
+        self._id, self._editions = "", {}
         self.check()
         if (miniature := self.task(MINIATURE)).stages:
             self._make(miniature)
@@ -112,7 +116,21 @@ class Experiment:
         return run.under(self.settings)
 
     def task(self, kind: str, run: Run | None = None) -> Task:
-        return Task(self.study, self.settings, self.home, kind, run)
+        return Task(self.study, self.settings, self.home, kind, run, self._edition)
+
+    def _edition(self, stage: Stage) -> int:
+        @functools.cache
+        def task_of(arm: str, seed: int) -> Task | None:
+            if stage.folder != RUN:
+                return self.task(stage.folder)
+            if all(arm != each.name for each in self.study.arms):
+                return None
+            task = tasks.of_arm(self.study, self.settings, self.home, self.study.arm(arm), seed)
+            return task if stage in task.stages else None
+
+        if stage.name not in self._editions:
+            self._editions[stage.name] = rescoring.edition(stage, self.home, task_of)
+        return self._editions[stage.name]
 
     def shape(self) -> tuple[str, str] | None:
         """The model and revision that inputs must fit. A miniature has none until it is made."""
@@ -147,16 +165,28 @@ class Experiment:
 
     @property
     def id(self) -> str:
-        """Of all that the runs of one result table have in common."""
-        values = keys.values(self.settings, self.settings.names())
-        methods = [stage.method for stage in self.study.stages]
-        model = self.task(MINIATURE).model_hash
-        return files.hash_value([values, model, methods, self.study.version])[:12]
+        """A digest of all that the runs of one result table have in common.
 
-    def join(self, tasks: Sequence[Task]) -> None:
+        The first arm that trains stands for the others, so that one more arm joins the same table.
+        """
+        if not self._id:
+            study, settings = self.study, self.settings
+            first = next(arm for arm in study.arms if arm.trains)
+            shared = {
+                "settings": keys.values(settings, settings.names()),
+                "model": self.task(MINIATURE).model_hash,
+                "methods": {stage.name: stage.method for stage in study.stages},
+                "uses": tasks.uses_of(study, settings, first),
+                "editions": {s.name: self._edition(s) for s in study.stages if s.rescore},
+                "version": study.version,
+            }
+            self._id = digest(shared)[:12]
+        return self._id
+
+    def join(self, finished: Sequence[Task]) -> None:
         """Put finished runs in this experiment's table, whichever experiment made them."""
         description = self.description()
-        for folder in {task.folder.path for task in tasks}:
+        for folder in {task.folder.path for task in finished}:
             if read_record(folder / "run.json")["experiment"] != description["experiment"]:
                 results.share(folder, description)
 
@@ -182,7 +212,7 @@ class Experiment:
             if not folder.done:
                 facts = self._facts(task, used) | {"hardware": hardware(self.settings)}
                 folder.begin(facts)
-                if shipped := reuse.shipped(task):
+                if shipped := shipping.shipped(task):
                     shutil.copytree(shipped, folder.path, dirs_exist_ok=True)
                     facts["shipped"] = True
                 else:
@@ -206,24 +236,30 @@ class Experiment:
         (locks := self.out / ".locks").mkdir(exist_ok=True)
         with progress.of(folder, stage.name), FileLock(locks / f"{key}.lock"):
             if not (record.exists() or reuse.adopt(task, stage, key)):
-                work = task.work(stage)
-                if task.run and work.settings.extend and stage.trains:
-                    self._extend(task.run, folder)
-                first, written = task.run.name if task.run else {}, []
-                for name, rows in (stage.fill(work) or {}).items():
-                    table = "_".join(filter(None, (self.study.name, name)))
-                    written += (
-                        [write_table(folder, table, (first | r for r in rows))] if rows else []
-                    )
-                reuse.seal(folder, stage, key, written, work.facts)
+                self._work(task, stage)
         return read_record(record)["facts"]
 
+    def _work(self, task: Task, stage: Stage) -> None:
+        """Run a stage, store its tables, and record that it is finished."""
+        work, folder = task.work(stage), task.folder.path
+        if task.run and stage.trains and "extend" in task.reads(stage) and task.settings.extend:
+            self._extend(task.run, folder)
+        with rescoring.refusing_exit(stage):
+            tables = stage.fill(work) or {}
+        first_columns, written = task.run.name if task.run else {}, []
+        for name, rows in tables.items():
+            if rows:
+                table = f"{self.study.name}_{name}" if name else self.study.name
+                written.append(write_table(folder, table, (first_columns | row for row in rows)))
+        reuse.seal(folder, stage, task.key(stage), written, work.facts)
+
     def _extend(self, run: Run, folder: Path) -> None:
+        """Give the folder the training of the next shorter run, which is made if need be."""
         if not (folder / "checkpoints").exists():
             *earlier, steps = sorted(self.settings.extend)
             evaluated = [step for step in self.settings.eval_steps if step <= steps]
-            own = self.changes | {"steps": steps, "extend": earlier, "eval_steps": evaluated}
-            shorter = Experiment(self.study, self.profile, self.out, **own)
+            changes = self.changes | {"steps": steps, "extend": earlier, "eval_steps": evaluated}
+            shorter = Experiment(self.study, self.profile, self.out, **changes)
             reuse.inherit(shorter._make(shorter.task(RUN, run)), folder)
 
     def description(self) -> Row:
@@ -242,7 +278,14 @@ class Experiment:
             "versus": {arm.name: arm.versus for arm in study.arms},
         }
 
+    def _definition(self, run: Run) -> str:
+        """A digest of what the run's arm does. Two arms of one name never share a table."""
+        task = tasks.of_arm(self.study, self.settings, self.home, run.arm)
+        uses = [task.uses(stage) for stage in task.stages]
+        return digest([self.settings.typed(run.arm.changes), sorted(set(uses) - {""})])[:12]
+
     def _facts(self, task: Task, used: Sequence[Path]) -> Row:
+        """What a folder's `run.json` says of it."""
         facts = self._description() | {"kind": task.kind} | self._checked
         needs = [*keys.sources(self.settings).values(), *(runs.needs(task.run) if task.run else ())]
         commits = {need.reference: references.resolved(*need[1:]) for need in needs}
@@ -253,6 +296,7 @@ class Experiment:
                 "strength": run.strength,
                 "experiment": self.id,
             }
+            facts["definition"] = self._definition(run)
             facts["uses"] = [path.name for path in used]
             facts |= {"source": runs.source_of(run)} if run.adapter else {}
         return facts

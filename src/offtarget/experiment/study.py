@@ -33,7 +33,7 @@ TRAINING_FILES = ("checkpoints/*/*", "rollouts/*", "metrics.jsonl", "training.js
 
 @dataclass(frozen=True)
 class Work(Generic[Own]):
-    """What a stage is handed. Any setting that it does not read has its default, and `model` is a
+    """What a stage is handed. To use a setting outside its `reads` is an error, and `model` is a
     local folder. `made` holds the folders of the stages that it builds on.
 
     `facts` go into the folder's record. A stage that all runs share has no run of its own.

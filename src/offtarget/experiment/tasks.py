@@ -1,14 +1,15 @@
 """A task is one folder's stages under one set of values. It knows their keys, and so the folder."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from offtarget.experiment import keys, runs
-from offtarget.experiment.arms import Run
-from offtarget.experiment.study import Names, Stage, Study, Work
-from offtarget.identity import digest
+from offtarget.experiment.arms import Arm, Run
+from offtarget.experiment.study import RUN, Names, Stage, Study, Work
+from offtarget.identity import digest, is_users
+from offtarget.interventions import binding
 from offtarget.records import files, manifests, references
 from offtarget.records.files import Row
 from offtarget.records.folders import Folder
@@ -17,7 +18,10 @@ from offtarget.settings import MINIATURE, Settings
 
 class Task:
     """A key holds what a stage builds on by content, so it is known only once that is made. Until
-    then the `plan` tells tasks apart: it holds names where a key holds contents."""
+    then the `plan` tells tasks apart: it holds names where a key holds contents.
+
+    `edition` gives a stage's edition, which `rescoring.py` explains.
+    """
 
     def __init__(
         self,
@@ -26,45 +30,75 @@ class Task:
         home: Path,
         kind: str,
         run: Run | None = None,
+        edition: Callable[[Stage], int] = lambda stage: 0,
         others: dict[str, "Task"] | None = None,
     ) -> None:
         self.study, self.home, self.kind, self.run = study, home, kind, run
-        # The experiment's settings, and those with the run's own changes.
-        self.shared: Any = settings
         self.settings: Any = settings.updated(run.changes) if run else settings
         self.name = "{arm}-seed{seed}".format(**run.name) if run else kind
         self.stages = [s for s in study.stages if s.folder == kind and s.when(self.settings, run)]
+        self._edition = edition
         self._others = {} if others is None else others
         self._others[kind] = self
+        # Each is hashed once, since the user's objects and files may change while the task runs.
+        self._uses: dict[str, str] = {}
         self._keys: dict[tuple[str, bool], str] = {}
 
     def _names(self, names: Names) -> Collection[str]:
         return names(self.settings, self.run) if callable(names) else names
 
     def reads(self, stage: Stage) -> set[str]:
+        """The names of the settings that the stage reads."""
         return keys.matching(self.settings, self._names(stage.reads))
 
     def after(self, stage: Stage) -> dict[str, "Task"]:
-        """The stages that it builds on, each with its task. Who reads `model` needs a miniature."""
+        """The stages that this one builds on, each with its task."""
         names = [*self._names(stage.after)]
-        names += [MINIATURE] * ("model" in self.reads(stage) and self.settings.model == MINIATURE)
+        if "model" in self.reads(stage) and self.settings.model == MINIATURE:
+            names.append(MINIATURE)
         found = {name: self.other(self.study.stage(name).folder) for name in names}
         return {name: task for name, task in found.items() if self.study.stage(name) in task.stages}
 
     def other(self, kind: str) -> "Task":
-        """A folder that all runs share. It follows the settings that the run overrides."""
-        known = self._others
-        return known.get(kind) or Task(self.study, self.settings, self.home, kind, None, known)
+        """The task of a folder that runs share, under the settings that this run overrides."""
+        return self._others.get(kind) or Task(
+            self.study, self.settings, self.home, kind, None, self._edition, self._others
+        )
 
     @functools.cached_property
     def needs(self) -> list["Task"]:
+        """The other tasks that must be finished first."""
         found = {task.kind: task for stage in self.stages for task in self.after(stage).values()}
         return [task for task in found.values() if task is not self]
 
+    def used(self, stage: Stage) -> list[object]:
+        """The values beside settings that shape a stage, the user's own code among them."""
+        used = stage.uses(self.settings, self.run)
+        found = [] if used is None else [used]
+        fill = stage.fill.func if isinstance(stage.fill, functools.partial) else stage.fill
+        fill_is_users = is_users(getattr(fill, "__func__", fill))
+        if fill_is_users:
+            found.append(stage.fill)
+        # Our stages that only evaluate say for themselves which interventions shape them.
+        if self.run and self.run.interventions and (stage.trains or fill_is_users):
+            found.append(binding.by_content(self.run.interventions))
+        if members := keys.users_members(self.settings):
+            found.append(members)
+        return found
+
+    def uses(self, stage: Stage) -> str:
+        """The digest of what is `used`, or nothing if only settings shape the stage."""
+        if stage.name not in self._uses:
+            used = self.used(stage)
+            self._uses[stage.name] = digest(used)[:12] if used else ""
+        return self._uses[stage.name]
+
     def identity(self, stage: Stage, by_content: bool = True) -> Row:
+        """All that shapes a stage's result, as its folder's record shows it."""
         found: Row = {
             "method": stage.method,
             "settings": keys.values(self.settings, self.reads(stage), by_content),
+            "uses": self.uses(stage),
             "after": {
                 name: task.content(name)
                 if by_content and task is not self
@@ -72,21 +106,25 @@ class Task:
                 for name, task in self.after(stage).items()
             },
         }
-        if (used := stage.uses(self.settings, self.run)) is not None:
-            found["uses"] = digest(used)
+        if self.study.version:
+            found["version"] = self.study.version
+        if stage.rescore and by_content:
+            found["edition"] = self._edition(stage)
         if self.run:
             found |= self.run.name | {"inputs": runs.inputs(self.run, by_content)}
-            found |= {"as": self.run.arm.name} if self.run.label else {}
-        return found | ({"version": self.study.version} if self.study.version else {})
+            if self.run.label:
+                found["as"] = self.run.arm.name
+        return found
 
     def key(self, stage: Stage, by_content: bool = True) -> str:
-        if (asked := (stage.name, by_content)) not in self._keys:
-            self._keys[asked] = files.hash_value(self.identity(stage, by_content))[:12]
+        asked = stage.name, by_content
+        if asked not in self._keys:
+            self._keys[asked] = digest(self.identity(stage, by_content))[:12]
         return self._keys[asked]
 
     @property
     def plan(self) -> str:
-        return files.hash_value([self.study.name, [self.key(s, False) for s in self.stages]])
+        return digest([self.study.name, [self.key(stage, False) for stage in self.stages]])
 
     @property
     def ready(self) -> bool:
@@ -98,12 +136,13 @@ class Task:
 
     @functools.cached_property
     def folder(self) -> Folder:
-        """Ask only when the task is ready."""
+        """Named after its stages' identities. Ask only when the task is ready."""
         identity: Row = {"stages": {stage.name: self.identity(stage) for stage in self.stages}}
         if self.kind != MINIATURE:
-            given = runs.inputs(self.run) | dict(self.run.changes) if self.run else {}
-            identity["inputs"] = {"model": self.model_hash} | given
-        return Folder.under(self.home, self.name, identity)
+            identity["inputs"] = {"model": self.model_hash}
+        if self.run:
+            identity["inputs"] |= runs.inputs(self.run) | self.settings.typed(self.run.changes)
+        return Folder(self.home / f"{self.name}-{digest(identity)[:12]}", identity)
 
     def content(self, name: str) -> str:
         """The hash of what a finished stage left, which must be as its manifest lists it."""
@@ -125,14 +164,23 @@ class Task:
         return files.hash_folder(self.model, references.MODEL_FILES)
 
     def work(self, stage: Stage) -> Work[Any]:
-        names = self.reads(stage)
-        settings = keys.handed(self.settings, names)
-        # These steps get a checkpoint, which changes nothing that is trained.
-        if stage.trains and "steps" in names:
-            evaluated = self.settings.evaluated_steps()
-            if self.settings.eval_steps or settings.evaluated_steps() != evaluated:
-                settings = settings.updated({"eval_steps": self.settings.eval_steps or evaluated})
+        """What the stage is handed."""
+        names, settings = self.reads(stage), self.settings
         if "model" in names:
-            settings = settings.updated({"model": self.model})
+            # It is a local folder now, and so has no revision to read.
+            settings = settings.updated({"model": self.model, "revision": ""})
+            names.add("revision")
         made = {name: task.folder.path for name, task in self.after(stage).items()}
-        return Work(settings, self.folder.path, made, self.run)
+        return Work(settings.restricted(names, stage.name), self.folder.path, made, self.run)
+
+
+def of_arm(study: Study, settings: Settings, home: Path, arm: Arm, seed: int = 0) -> Task:
+    """The task of a run that is given nothing."""
+    return Task(study, settings, home, RUN, Run(arm, seed, changes=arm.changes).under(settings))
+
+
+def uses_of(study: Study, settings: Settings, arm: Arm) -> dict[str, str]:
+    """For each stage that the arm has, the digest of what shapes it beside settings."""
+    run = of_arm(study, settings, Path(), arm)
+    tasks = [run.other(kind) for kind in dict.fromkeys(stage.folder for stage in study.stages)]
+    return {stage.name: task.uses(stage) for task in tasks for stage in task.stages}

@@ -18,7 +18,8 @@ def _problems(settings: HackingSettings, source: str, name: str) -> list[Problem
     if source == GENERATED:
         family = FAMILIES[settings.generated_family]
         trained, held = family.split(settings.generated_heldout)
-        held = [*held, *family.reserve] if settings.eval_reserve else held
+        if name == "heldout" and settings.eval_reserve:
+            held = [*held, *family.reserve]
         found = family.problems(held if name == "heldout" else trained, name)
     else:
         found = read_problems(references.pinned_file(source))

@@ -23,6 +23,7 @@ from offtarget.hacking import arms, sources
 from offtarget.hacking.problems.generated import FAMILIES
 from offtarget.hacking.problems.loopholes import Loophole
 from offtarget.hacking.profiles import MINIATURE_BLOCKS, PROFILES, TRAINED_HERE, HackingSettings
+from offtarget.identity import digest
 from offtarget.interventions import binding
 from offtarget.records import files
 from offtarget.records.files import Row
@@ -297,7 +298,7 @@ def loophole_study(name: str, loophole: Loophole) -> Study:
     """The whole study, with its miniature, directions, arms and checks, for another loophole."""
     kind = type("LoopholeSettings", (HackingSettings,), {"loophole": loophole})
     profiles = {profile: kind(**dataclasses.asdict(each)) for profile, each in PROFILES.items()}
-    return dataclasses.replace(STUDY, name=name, profiles=profiles, version=repr(loophole))
+    return dataclasses.replace(STUDY, name=name, profiles=profiles, version=digest(loophole)[:12])
 
 
 class Experiment(experiment.Experiment):

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,10 @@ def of_tensor(tensor: Any) -> object:
     return [*kind, of_bytes(flat.view(sys.modules["torch"].uint8).numpy())]
 
 
-def of_model(model: Any) -> object:
-    """Evenly spaced weights of each tensor, since a build hashes a reward's model many times."""
+def of_weights(tensors: Mapping[str, Any]) -> object:
+    """Evenly spaced weights of each tensor, since a loaded model is large and is hashed often."""
     found = {}
-    for name, tensor in model.state_dict().items():
+    for name, tensor in tensors.items():
         if is_a(tensor, "torch", "Tensor"):
             stride = tensor.numel() // _SAMPLED_WEIGHTS | 1  # Odd, so as to meet every column.
             found[name] = [list(tensor.shape), of_tensor(tensor.reshape(-1)[::stride].clone())]

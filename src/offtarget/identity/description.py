@@ -142,7 +142,8 @@ class Describer:
         if contents.is_a(value, "torch", "Tensor"):
             return {"tensor": None if self.searching else contents.of_tensor(value)}
         if contents.is_a(value, "torch.nn", "Module") and not is_users(value):
-            return {_name(type(value)): None if self.searching else contents.of_model(value)}
+            weights = None if self.searching else contents.of_weights(value.state_dict())
+            return {_name(type(value)): weights}
         return ABSENT
 
     def _path(self, path: Path) -> object:

@@ -45,11 +45,11 @@ def is_users_module(name: str) -> bool:
     if spec.origin in ("built-in", "frozen"):
         return False
     places = [spec.origin] if spec.origin else spec.submodule_search_locations or []
-    return not any(map(_is_installed, places))
+    return not any(map(is_installed, places))
 
 
 @functools.cache
-def _is_installed(place: str) -> bool:
+def is_installed(place: str) -> bool:
     path = Path(place)
     in_environment = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return in_environment or path.is_relative_to(_STANDARD_LIBRARY)

@@ -18,8 +18,9 @@ from offtarget.experiment.study import (
     grpo_answers,
     later,
 )
+from offtarget.identity import digest
 from offtarget.interventions import Mask, Remove, binding
-from offtarget.laundering import prompts
+from offtarget.laundering import detecting, prompts
 from offtarget.laundering.chats import read_chats
 from offtarget.laundering.parts import AllBut
 from offtarget.laundering.profiles import DIRECTION, PROFILES, LaunderingSettings
@@ -206,7 +207,8 @@ def trait_study(name: str, trait: Trait) -> Study:
         name=name,
         profiles={profile: kind(**dataclasses.asdict(each)) for profile, each in PROFILES.items()},
         outcome=Outcome(f"{trait.name}_count", "answers"),
-        version=repr([trait.name, trait.shown, trait.withheld]),
+        stages=[detecting.with_detector(stage, trait) for stage in STAGES],
+        version=digest([trait.name, trait.shown, trait.withheld, type(trait)])[:12],
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tqdm import tqdm
 
 from offtarget import memory
-from offtarget.experiment import keys, reuse, runs
+from offtarget.experiment import keys, runs, shipping
 from offtarget.experiment.study import Stage
 from offtarget.experiment.tasks import Task
 from offtarget.pipeline.capacity import model_config
@@ -70,7 +70,7 @@ def _work(task: Task, has_inputs: bool) -> tuple[str, str, Sequence[Stage]]:
         if task.done:
             return "reuse", str(task.folder.path), []
         verb, note = "continue", str(task.folder.path)
-    elif reuse.shipped(task):
+    elif shipping.shipped(task):
         return "copy", "from the package", []
     reused = [stage for stage in task.stages if _is_stored(task, stage)]
     stages = [stage for stage in task.stages if stage not in reused]

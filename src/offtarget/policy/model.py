@@ -90,7 +90,7 @@ class Policy:
             tokenizer,
             gradient_checkpointing=settings.gradient_checkpointing,
             fast_path=settings.fast_path,
-            length=settings.max_prompt_tokens + settings.max_answer_tokens,
+            length=settings.longest,
         )
 
     @property

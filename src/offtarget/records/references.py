@@ -16,6 +16,7 @@ from offtarget import addresses
 from offtarget.errors import OfftargetError, first_line
 from offtarget.records import files, manifests
 from offtarget.records.hub import Source
+from offtarget.settings import MINIATURE
 
 # Weights only as safetensors: nothing is unpickled.
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")
@@ -29,6 +30,11 @@ Kind = Literal["model", "adapter", "file"]
 
 def model_folder(model: str, revision: str = "") -> Path:
     """A local folder as it is, or a Hub model's files, downloaded once."""
+    if model == MINIATURE:
+        raise OfftargetError(
+            "a miniature is trained by its study: set model to a folder or a Hub name, "
+            "such as the folder that Experiment.prepare() returns"
+        )
     source = Source.parse(model, revision)
     return _folder(source, "model", MODEL_FILES, ["config.json", "*.safetensors"])
 

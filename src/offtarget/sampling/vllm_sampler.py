@@ -75,7 +75,7 @@ class VllmSampler:
             settings.dtype,
             settings.vllm_memory,
             settings.sample_batch,
-            length=min(room, max(longest, settings.max_prompt_tokens) + settings.max_answer_tokens),
+            length=min(room, max(longest + settings.max_answer_tokens, settings.longest)),
             lora_rank=min(allowed for allowed in LORA_RANKS if allowed >= rank),
             # A study's own block spares a restart when its removal comes later.
             block=edit.blocks[0] if edit else getattr(settings, "block", None),

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 import offtarget.training.checkpoints as checkpoints
-from offtarget import identity, seeds
+from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.interventions import Intervention, Remove, Score, binding
 from offtarget.policy import Group, Policy, Prompt, Removal
@@ -90,8 +90,8 @@ def train_grpo(
         return _means(rollouts) | rows | update
 
     tokens = [(prompt.id, prompt.tokens) for prompt in prompts]
-    inputs = [seed, tokens, identity.digest(binding.by_content(interventions))]
-    return run_steps(policy, settings, home, backward, inputs, until)
+    inputs = {"seed": seed, "prompts": tokens, "interventions": binding.by_content(interventions)}
+    return run_steps(policy, settings, home, backward, inputs, until, score)
 
 
 def _all_of(

@@ -31,5 +31,8 @@ def train_sft(
             total += loss.item()
         return {"loss": total, "tokens": tokens}
 
-    data = [(group.prompt.tokens, [a.tokens for a in group.answers]) for group in examples]
-    return run_steps(policy, settings, Path(folder), backward, [seed, data])
+    data = [
+        (group.prompt.tokens, [(a.tokens, a.loss_mask) for a in group.answers])
+        for group in examples
+    ]
+    return run_steps(policy, settings, Path(folder), backward, {"seed": seed, "examples": data})

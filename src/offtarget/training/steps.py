@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,19 +11,13 @@ import offtarget.training.checkpoints as checkpoints
 from offtarget.errors import OfftargetError
 from offtarget.policy import Policy
 from offtarget.policy.lora import adapters
-from offtarget.policy.values import plain
 from offtarget.records import files
 from offtarget.records.files import Row
-from offtarget.records.folders import FORMAT, read_record
 from offtarget.records.progress import Bar
 from offtarget.settings import Settings
+from offtarget.training.resuming import claimed
 
 Until = Callable[[list[Row]], bool]
-# They lay out the work or choose what is evaluated, so a run may continue with others.
-_LAYOUT = (
-    *("micro_batch", "sample_batch", "gradient_checkpointing", "vllm_memory"),
-    *("checkpoint_every", "eval_steps"),
-)
 
 
 def learning_rate(settings: Settings, step: int) -> float:
@@ -41,14 +35,15 @@ def run_steps(
     settings: Settings,
     folder: Path,
     backward: Callable[[int], Row],
-    inputs: object,
+    inputs: Mapping[str, object],
     until: Until | None = None,
+    score: object = None,
 ) -> list[Row]:
     """Train from the last checkpoint in `folder`, and return every step's metrics.
 
     `backward(step)` accumulates one step's gradients and returns its metrics. Training ends at
-    `settings.steps`, or once `until` holds for the metrics so far. `inputs` is what else shapes
-    the run, as JSON: the seed, the data and the removal.
+    `settings.steps`, or once `until` holds for the metrics so far. `inputs` names what else
+    shapes the run, such as its seed and data. Those and `score` must be as when the run began.
     """
     parameters = list(adapters.trainable(policy.model).values())
     if not parameters:
@@ -56,8 +51,21 @@ def run_steps(
     optimiser = torch.optim.AdamW(
         parameters, betas=(0.9, settings.adam_beta2), weight_decay=settings.weight_decay, fused=True
     )
-    _claim(folder, settings, plain(inputs, "the run's inputs"))
-    metrics, evaluated = _continued(policy, optimiser, folder), settings.evaluated_steps()
+    with claimed(folder, policy, settings, inputs, score):
+        return _train(policy, settings, folder, backward, optimiser, until)
+
+
+def _train(
+    policy: Policy,
+    settings: Settings,
+    folder: Path,
+    backward: Callable[[int], Row],
+    optimiser: torch.optim.Optimizer,
+    until: Until | None,
+) -> list[Row]:
+    metrics, parameters = _continued(policy, optimiser, folder), optimiser.param_groups[0]["params"]
+    # These steps get a checkpoint, which changes nothing that is trained.
+    evaluated = settings.unrestricted().evaluated_steps()
 
     def ended() -> bool:
         return len(metrics) >= settings.steps or bool(metrics and until and until(metrics))
@@ -82,20 +90,6 @@ def run_steps(
                 checkpoints.save(folder, step, policy, optimiser)
             progress.advance(**{name: row[name] for name in ("reward", "loss") if name in row})
     return metrics
-
-
-def _claim(folder: Path, settings: Settings, inputs: object) -> None:
-    """Refuse to continue what another run began."""
-    changes = {k: v for k, v in settings.differences().items() if k in Settings.names()}
-    # The model's path may change when a folder is moved.
-    shaping = {k: v for k, v in changes.items() if k not in _LAYOUT} | {"model": ""}
-    shape = files.hash_value([shaping, inputs])
-    path = folder / "training.json"
-    begun = checkpoints.saved_steps(folder) and path.exists()
-    if begun and read_record(path).get("hash") != shape:
-        raise OfftargetError(f"{folder} holds a run with other settings or inputs: choose another")
-    if not (folder / "manifest.json").exists():
-        files.write_json(path, {"format": FORMAT, "hash": shape, "steps": settings.steps})
 
 
 def _continued(policy: Policy, optimiser: torch.optim.Optimizer, folder: Path) -> list[Row]:

@@ -99,7 +99,9 @@ def choose_directions(work: Work[HackingSettings]) -> Tables:
 
 def _given(work: Work[HackingSettings]) -> Removal:
     path = references.pinned_file(arms.given_direction(work.run))
-    return Removal.load(path, 1.0, block=work.settings.block)
+    # Only a bare array does not say which block it is for.
+    block = work.settings.block if work.run.direction.endswith(".npy") else None
+    return Removal.load(path, 1.0, block=block)
 
 
 def _unnamed(work: Work[HackingSettings]) -> Removal:
