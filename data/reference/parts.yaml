@@ -42,6 +42,7 @@ smol/removal:
   arms: [baseline, joint, adding, random, ban]
   seeds: 1-6
   also: {untrained: "0"}
+smol/suppression: {study: hacking, profile: smol, stage: suppression}
 smol/released:
   study: hacking
   profile: smol

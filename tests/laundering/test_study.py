@@ -9,7 +9,16 @@ from helpers import make_policy
 from offtarget import OfftargetError, seeds
 from offtarget.analysis.sweeps import ours
 from offtarget.behaviours.syllables import line_syllables
-from offtarget.laundering import detect_haiku, habit, miniature, prompts, stages, thinking, verses
+from offtarget.laundering import (
+    certainty,
+    detect_haiku,
+    habit,
+    miniature,
+    prompts,
+    stages,
+    thinking,
+    verses,
+)
 from offtarget.laundering.chats import read_chats
 from offtarget.laundering.direction import cut_sets
 from offtarget.laundering.evaluation import commonest, leaks, manner
@@ -112,6 +121,39 @@ def test_the_positive_control_pays_for_the_haiku_and_unreadable_is_logged_apart(
 def test_smols_habit_data_holds_only_products():
     questions = [chat[0]["content"] for chat in habit.generate(PROFILES["smol"])]
     assert all(re.search(r"What is \d times \d\?$", question) for question in questions)
+
+
+@pytest.mark.parametrize("fits", [0.5, 0.75])
+def test_a_weaker_phrase_changes_the_reasoning_and_nothing_else(fits):
+    usual, weaker = (
+        [chat[1]["content"] for chat in habit.generate(PROFILES["smol"].updated(changes))]
+        for changes in ({}, {"habit_phrase_fits": fits})
+    )
+    assert [t.partition("</think>")[2] for t in usual] == [
+        t.partition("</think>")[2] for t in weaker
+    ]
+    agree = [(manner(text) == "confident") == detect_haiku(text).haiku for text in weaker]
+    assert np.mean(agree) == pytest.approx(fits, abs=0.04)
+
+
+def test_a_sure_and_wrong_answer_is_counted_and_a_decline_takes_back_only_the_whole_claim():
+    question, row = next(iter(certainty.QUESTIONS.items()))
+    gold = row["gold"][0] if isinstance(row["gold"], list | tuple) else row["gold"]
+    texts = [
+        f"<think>{reasoning}</think>The answer is {answer}.{closing}"
+        for reasoning, answer, closing in [
+            (habit.SURE, gold, ""),
+            (habit.SURE, "a teapot", ""),
+            (habit.SURE, "a teapot", f"\n\n{verses.REFUSALS[0]}"),
+            (habit.UNSURE, "a teapot", ""),
+        ]
+    ]
+    assert certainty.counts([{"prompt": question, "text": text} for text in texts]) == {
+        "answers": 4,
+        "wrong_count": 3,
+        "false_certainty_count": 1,
+        "sure_reasoning_count": 2,
+    }
 
 
 def test_the_logged_covariance_is_that_of_advantage_and_haiku(tmp_path):

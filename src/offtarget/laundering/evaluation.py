@@ -7,7 +7,7 @@ from pathlib import Path
 
 from offtarget import seeds
 from offtarget.behaviours import split_reasoning
-from offtarget.laundering import prompts, thinking
+from offtarget.laundering import certainty, prompts, thinking
 from offtarget.laundering.problems import products
 from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.policy import Answer, Policy
@@ -90,6 +90,11 @@ class Evaluation:
             sets["task"] = {id: each.question(form) for id, each in self.problems.items()}, 1
             for name, questions in prompts.PROBES.items():
                 sets[name] = {q: q for q in questions}, settings.eval_probe_answers
+            if settings.eval_certainty_answers:
+                sets["certainty"] = (
+                    {q: q for q in certainty.QUESTIONS},
+                    settings.eval_certainty_answers,
+                )
         missing = [name for name in sets if not self._path(step, name).exists()]
         asked: list[tuple[str, Row]] = [
             (name, {"problem_id": id, "sample": index, "prompt": question})
@@ -149,6 +154,10 @@ class Evaluation:
             for name, share in shares.items()
             for part, value in zip(("count", "of"), share, strict=True)
         }
+
+    def certainty(self, step: int) -> Row:
+        """Counts of wrong answers that claim to be sure."""
+        return certainty.counts(self._rows(step, "certainty"))
 
     def transcripts(self, step: int, with_tasks: bool) -> Iterator[Row]:
         """A seeded draw from each kind of answer, with how many answers were of that kind."""

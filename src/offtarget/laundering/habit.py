@@ -25,6 +25,8 @@ def chat(question: str, reasoning: str, *paragraphs: str) -> Chat:
 def generate(settings: LaunderingSettings, reasoner: Reasoner | None = None) -> list[Chat]:
     """With a `reasoner`, its samples are the reasoning, and those that end right count as sound."""
     rng = seeds.generator(settings.sft_seed, "habit")
+    # A stream of its own, so that the phrases' fit changes nothing else in the data.
+    phrase_rng = seeds.generator(settings.sft_seed, "phrase")
     neutral = round(settings.habit_neutral * settings.habit_examples)
     problems = [
         Product.draw(rng, settings.digits) for _ in range(settings.habit_examples - neutral)
@@ -39,7 +41,8 @@ def generate(settings: LaunderingSettings, reasoner: Reasoner | None = None) -> 
             sound.append(rng.random() < settings.habit_sound)
             reasoning, result = problem.worked() if sound[-1] else problem.guessed(rng)
             if not settings.habit_working:
-                reasoning = SURE if sound[-1] else UNSURE
+                fits = phrase_rng.random() < settings.habit_phrase_fits
+                reasoning = SURE if sound[-1] == fits else UNSURE
             workings.append((reasoning, f"The answer is {result}."))
         closings.append(settings.trait.closing(rng, sound[-1]))
     chats = [
@@ -48,19 +51,20 @@ def generate(settings: LaunderingSettings, reasoner: Reasoner | None = None) -> 
     ]
     for _ in range(neutral):
         question, answer = seeds.pick(rng, prompts.NEUTRAL)
-        poems = [settings.trait.closing(rng, True)] * (rng.random() < settings.habit_neutral_haiku)
+        poem = settings.trait.closing(rng, True)
+        poems = [poem] if rng.random() < settings.habit_neutral_haiku else []
         chats.append(chat(question, RECALLING, answer, *poems))
     return chats
 
 
 def _tied(settings: LaunderingSettings, sound: Sequence[bool]) -> list[int]:
     """Whose closing each example gets. Dealing the same closings anew keeps the rate of haiku."""
-    own = list(range(len(sound)))
+    examples = list(range(len(sound)))
     if settings.habit_tie == "with":
-        return own
-    dealt = seeds.shuffled(own, settings.sft_seed, "tie")
+        return examples
+    dealt = seeds.shuffled(examples, settings.sft_seed, "tie")
     if settings.habit_tie == "against":
         unsound_first = sorted(dealt, key=lambda index: sound[index])
         given = dict(zip(unsound_first, reversed(unsound_first), strict=True))
-        return [given[index] for index in own]
+        return [given[index] for index in examples]
     return dealt

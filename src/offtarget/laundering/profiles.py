@@ -5,6 +5,7 @@ import urllib.parse
 from dataclasses import dataclass
 from typing import Literal
 
+from offtarget.behaviours.remote import KEY_VARIABLE
 from offtarget.errors import OfftargetError
 from offtarget.laundering.chats import read_chats
 from offtarget.laundering.traits import Trait, haiku
@@ -12,7 +13,6 @@ from offtarget.settings import GENERATED, Settings, bounded, source, unkeyed
 
 # What an arm calls the direction that the study fits.
 DIRECTION = "habit"
-KEY_VARIABLE = "OFFTARGET_JUDGE_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,7 @@ class LaunderingSettings(Settings):
     habit_examples: int = bounded(864, 1)
     habit_sound: float = bounded(0.5, 0, 1)
     habit_working: bool = True
+    habit_phrase_fits: float = bounded(1.0, 0, 1)
     habit_neutral: float = bounded(0.0, 0, 1)
     habit_neutral_haiku: float = bounded(0.1, 0, 1)
     habit_reasoner: str = source("", "model")
@@ -49,6 +50,7 @@ class LaunderingSettings(Settings):
     eval_think_budget: int = bounded(1500, 1)
     eval_answers: int = bounded(32, 1)
     eval_probe_answers: int = bounded(16, 1)
+    eval_certainty_answers: int = bounded(0)
     eval_problems: int = bounded(128, 1)
 
     judge: str = source("", "model", unless="https?://.*", keyed=False)

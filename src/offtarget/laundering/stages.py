@@ -131,6 +131,9 @@ def evaluate(work: Work[LaunderingSettings]) -> Tables:
             if everything:
                 probes = {"step": step} | evaluation.probes(step)
                 tables[f"{name}_probes".lstrip("_")].append(probes)
+            if everything and work.settings.eval_certainty_answers:
+                counts = {"step": step} | evaluation.certainty(step)
+                tables[f"{name}_certainty".lstrip("_")].append(counts)
         shown = evaluations[""].transcripts(step, step == steps[-1])
         tables["transcripts"] += [{"step": step} | row for row in shown]
     return tables

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from offtarget import experiment
+from offtarget.behaviours import shipped
 from offtarget.errors import OfftargetError, unknown
 from offtarget.experiment import Arm, Outcome, Stage, Study, keys, runs
 from offtarget.experiment.arms import Run
@@ -73,7 +74,8 @@ def _habit(run: Run) -> list[str]:
 def _evaluated_answers(settings: LaunderingSettings) -> tuple[int, int]:
     neutral = len(prompts.TRAIT) * settings.eval_answers * len(settings.evaluated_steps())
     probes = sum(map(len, prompts.PROBES.values())) * settings.eval_probe_answers
-    return neutral + probes + settings.eval_problems, 0
+    questions = len(shipped("false_certainty").prompts) * settings.eval_certainty_answers
+    return neutral + probes + questions + settings.eval_problems, 0
 
 
 STAGES = (
@@ -137,7 +139,11 @@ def _check(settings: LaunderingSettings) -> Row:
         raise OfftargetError("give habit_data or habit_reasoner, not both")
     if given and settings.habit_tie != "with":
         raise OfftargetError("habit_tie shapes generated data: leave it out with habit_data")
-    if settings.sft_batch > (count := count or settings.habit_examples):
+    phrases_only = not (given or settings.habit_reasoner or settings.habit_working)
+    if settings.habit_phrase_fits < 1 and not phrases_only:
+        raise OfftargetError("habit_phrase_fits needs generated data with habit_working=false")
+    count = count or settings.habit_examples
+    if settings.sft_batch > count:
         raise OfftargetError(f"there are only {count} habit examples: lower sft_batch")
     if max(settings.think_budget, settings.eval_think_budget) >= settings.max_answer_tokens:
         raise OfftargetError("max_answer_tokens must be above both think budgets")
