@@ -37,6 +37,9 @@ parts:
           - file: book/manual/experiments
           - file: book/manual/laundering
           - file: book/manual/grids
+      - file: book/manual/audit
+        sections:
+          - file: book/manual/behaviours
       - file: book/manual/checkpoints
         sections:
           - file: book/manual/models

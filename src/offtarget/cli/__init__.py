@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 
 from offtarget import __version__, addresses
-from offtarget.cli import building, studies, tools
+from offtarget.cli import auditing, building, studies, tools
 from offtarget.errors import OfftargetError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for module in (building, studies, tools):
+for module in (building, auditing, studies, tools):
     for name, command in module.COMMANDS.items():
         app.command(name, context_settings={"help_option_names": ["-h", "--help"]})(command)
 

@@ -27,6 +27,8 @@ def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Notebook]]:
         parameters = {"results": str(results)} | own
         return Notebook(notebook, reports / f"{name}.ipynb", parameters, Path.cwd())
 
+    if (results / "audit_changes.jsonl").exists():
+        yield "Your audit", request("audit_chapter.ipynb", "audit")
     for study in registry.own_names():
         for number in range(2, len(sweep_folders(results, study)) + 1):
             title, page = f"Your {study} runs, sweep {number}", f"{study}_yours"

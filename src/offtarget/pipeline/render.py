@@ -57,9 +57,22 @@ def render(results: Path | None, out: Path) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch)
-        _stage(source, _executed_chapters(results, out), results)
+        _stage(source, _executed_chapters(results, out), results, _contents())
         _publish(_build_html(source, out), book)
     return book / "index.html"
+
+
+def render_alone(notebook: Notebook, out: Path, book: Path) -> Path:
+    """Write a book of one chapter to the folder `book`, under `out`. Returns its page."""
+    page = notebook.output.stem
+    notebook.output.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
+        notebook = dataclasses.replace(notebook, output=executed.free_path(notebook.output))
+        _execute([notebook])
+        contents = {"format": "jb-book", "root": f"{_REPORTS}/{page}"}
+        _stage(Path(scratch), [_Chapter(page, notebook)], None, contents)
+        _publish(_build_html(Path(scratch), out), book)
+    return book / _REPORTS / f"{page}.html"
 
 
 def execute_chapters(results: Path | None, out: Path) -> list[Path]:
@@ -110,7 +123,7 @@ def _execute(notebooks: Sequence[Notebook]) -> None:
                 raise OfftargetError(f"{fault} (in {begun[-1].output})")
 
 
-def _stage(source: Path, chapters: Sequence[_Chapter], results: Path | None) -> None:
+def _stage(source: Path, chapters: Sequence[_Chapter], results: Path | None, contents: Row) -> None:
     """Lay out all that Jupyter Book reads: executed notebooks, prose, contents and options."""
     for chapter in chapters:
         notebook = _for_the_book(chapter.notebook.output, chapter.title)
@@ -122,7 +135,6 @@ def _stage(source: Path, chapters: Sequence[_Chapter], results: Path | None) -> 
     for name in ("book", "examples"):
         shutil.copytree(resources.ROOT / name, source / name)
 
-    contents = _contents()
     for part in contents.get("parts", []):
         if part["caption"] == _YOURS:
             part["chapters"] += [{"file": f"{_REPORTS}/{c.page}"} for c in chapters if c.title]
@@ -202,7 +214,7 @@ def find_results(given: Path | None, out: Path) -> Path | None:
     `given` is such a folder or a whole output folder. Without it, `out`'s own runs are shown.
     """
     if given is None:
-        if not (out / "runs").is_dir():
+        if not ((out / "runs").is_dir() or (out / "results" / "audit.json").exists()):
             return None
         given = out
     if not given.is_dir():
