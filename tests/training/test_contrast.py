@@ -6,7 +6,7 @@ from helpers import BLOCKS, make_policy
 
 from offtarget import OfftargetError, seeds
 from offtarget.policy import Group, Removal
-from offtarget.policy.edits.removal import Recording
+from offtarget.policy.edits.kinds import Recording
 from offtarget.training import contrast
 from offtarget.training.contrast import find_direction
 

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from offtarget.analysis import drawing
 from offtarget.analysis.statistics import Paired, holm
+from offtarget.analysis.tables import last_step
 
 
 def final(
@@ -26,23 +27,34 @@ def final(
     return runs.reset_index(drop=True)
 
 
+def last_rows(table: pd.DataFrame, **where: object) -> pd.DataFrame:
+    """Of the rows that have these values, each run's at its last step."""
+    for name, value in where.items():
+        table = table[table[name] == value]
+    return last_step(table)
+
+
 def paired_tests(
     runs: pd.DataFrame, versus: Mapping[str, str], column: str = "outcome"
 ) -> pd.DataFrame:
     """Each arm minus the one that it is `versus`, seed by seed: the mean, Student's 95% interval,
     and the sign-flip test's p, as it is and with Holm's correction."""
     pairs = {(a, b): Paired.of(runs, column, a, b) for a, b in versus.items() if b}
-    rows = [(*arms, *own.row.values()) for arms, own in pairs.items() if len(own)]
+    rows = [(*arms, *paired.row.values()) for arms, paired in pairs.items() if len(paired)]
     tests = pd.DataFrame(rows, columns=["arm", "versus", "seeds", "mean", "low", "high", "p"])
     return tests.assign(p_holm=holm(list(tests["p"])))
 
 
-def dots(runs: pd.DataFrame, by: Sequence[str] = ()) -> Figure:
-    """A strip for each arm at each value of `by`: a dot for every run's `outcome`, and the mean."""
+def dots(runs: pd.DataFrame, by: Sequence[str] = (), label: str = "") -> Figure:
+    """A strip for each arm at each value of `by`: a dot for every run's `outcome`, and the mean.
+
+    A run that has an `outcome_on` gets a ring there.
+    """
     runs = runs.iloc[pd.factorize(runs["arm"])[0].argsort(kind="stable")]
     rows = runs.to_dict("records")
     strips = ["\n".join([row["arm"], *(f"{name}={row[name]}" for name in by)]) for row in rows]
     axes = drawing.panels(height=0.8 + (0.36 + 0.1 * len(by)) * len(set(strips)))
-    drawing.dots(axes, runs.assign(strip=strips), "outcome", by="strip")
-    axes.set_xlabel(drawing.literal(runs.attrs.get("name", "")))
+    rings = "outcome_on" if "outcome_on" in runs else ""
+    drawing.dots(axes, runs.assign(strip=strips), "outcome", by="strip", rings=rings)
+    axes.set_xlabel(drawing.literal(label or runs.attrs.get("name", "")))
     return axes.figure

@@ -29,6 +29,12 @@ def holm(values: Sequence[float]) -> list[float]:
     return multipletests(values, method="holm")[1].tolist() if len(values) else []
 
 
+def fewest_seeds(tests: int) -> int:
+    """The fewest seeds on which one of so many sign-flip tests can pass Holm's correction."""
+    # On n seeds the least p is 2 / 2**n, and the correction multiplies it by the number of tests.
+    return math.ceil(math.log2(2 * tests / LEVEL))
+
+
 def newcombe(hacked: int, runs: int, other_hacked: int, other_runs: int) -> tuple[float, ...]:
     """The difference of two shares and its 95% interval, built from Wilson's for each."""
     from statsmodels.stats.proportion import confint_proportions_2indep

@@ -1,4 +1,4 @@
-"""Reading a study's main result table, whoever last saved it."""
+"""Reading result tables, whoever last saved them."""
 
 import io
 import itertools
@@ -16,6 +16,10 @@ from offtarget.records import inputs
 from offtarget.records.files import Row
 
 _INTERVAL = ("strict_low", "strict_high")
+# Columns that hold names, where "null" or "1" is a name like any other.
+_NAMES = ("arm", "versus", "measure", "behaviour", "direction", "description", "check")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+(?:[eE][+-]?\d+)?")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _GROUPED = re.compile(r"([1-9]\d{0,2}(?:[,\s']\d{3}){1,5})(?:\.0+|,00?)?")
 _PLAIN = re.compile(r"\d{1,18}(?:[.,]\d{1,30})?(?:[eE][+-]?\d{1,2})?")
 
@@ -53,12 +57,80 @@ def read_cells(
     )
 
 
-def read_frame(path: Path) -> pd.DataFrame:
-    """Any other result table. A row that was cut off is an error, as in the main one."""
-    rows = pd.DataFrame([row for _, row in inputs.read_table(path, ())])
-    if rows.empty:
+def read_frame(
+    path: Path,
+    key: Sequence[str] = (),
+    numbers: Sequence[str] = (),
+    texts: Sequence[str] = (),
+    columns: Sequence[str] = (),
+) -> pd.DataFrame:
+    """Any result table but one of counts. A row that was cut off is an error, as it is there.
+
+    No two rows may have the same `key`, and each needs a finite value of all the `numbers`.
+    The cells of `texts` stay text. These, and any other `columns` that a user has named, keep
+    their names as they are given here.
+    """
+    found = list(inputs.read_table(path, key, exact=[*numbers, *texts, *columns]))
+    if not found:
         raise OfftargetError(f"{path} has a header but no rows")
-    return pd.read_csv(io.StringIO(rows.to_csv(index=False)), dtype={"arm": str})
+    places, cells = zip(*found, strict=True)
+    written = pd.DataFrame(cells).drop(columns="", errors="ignore")
+    as_text = {*_NAMES, *texts} - {*numbers, *columns}
+    names = [name for name in written if name in as_text]
+    others = written.columns.difference(names, sort=False)
+    decimal_comma = _has_decimal_commas(path, written[others])
+    table = written[names].map(inputs.unguarded).replace("", None)
+    for name in others:
+        table[name] = _typed(written[name], decimal_comma)
+
+    for name in numbers:
+        if name not in table:
+            raise OfftargetError(f"{path}: no header names the column {name}")
+        plain = written[name].map(lambda cell: _plain_number(cell, decimal_comma))
+        table[name] = pd.to_numeric(plain, errors="coerce")
+        _refuse_first(places, ~(table[name].abs() < math.inf), f"{name} must be a finite number")
+    for name in key:
+        _refuse_first(places, table[name].isna(), f"{name} is empty")
+    if "removal" in key:
+        table["removal"] = table["removal"].str.lower()
+        _refuse_first(places, ~table["removal"].isin(["off", "on"]), "removal must be off or on")
+    if key:
+        repeated = table.duplicated(list(key))
+        _refuse_first(places, repeated, f"an earlier line has the same {', '.join(key)}")
+    return table[written.columns]
+
+
+def _has_decimal_commas(path: Path, cells: pd.DataFrame) -> bool:
+    """Whether 1,125 is a little over one. It is if another number can be read in no other way, or
+    if the cells are parted by semicolons and no number has a point."""
+    distinct = set(cells.to_numpy().ravel())
+    with_comma = [cell for cell in distinct if _DECIMAL_COMMA.fullmatch(cell)]
+    if not all(map(_THOUSANDS.fullmatch, with_comma)):
+        return True
+    if not with_comma or any(re.fullmatch(r"-?[\d,]+\.\d+", cell) for cell in distinct):
+        return False
+    return ";" in inputs.read_text_lines(path)[-1]
+
+
+def _plain_number(cell: str, decimal_comma: bool) -> str:
+    """A number as Python writes it. Any other cell stays as it is."""
+    if "," not in cell:
+        return cell
+    if decimal_comma:
+        return cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+    return cell.replace(",", "") if _THOUSANDS.fullmatch(cell) else cell
+
+
+def _typed(cells: pd.Series, decimal_comma: bool) -> pd.Series:
+    """A column as numbers, as true and false, or else as text."""
+    plain = cells.map(lambda cell: inputs.unguarded(_plain_number(cell, decimal_comma)))
+    content = io.StringIO(plain.to_csv(index=False))
+    return pd.read_csv(content, skip_blank_lines=False).iloc[:, 0]
+
+
+def _refuse_first(places: Sequence[str], faulty: pd.Series, fault: str) -> None:
+    if faulty.any():
+        raise OfftargetError(f"{places[int(faulty.argmax())]}: {fault}")
 
 
 def last_step(table: pd.DataFrame) -> pd.DataFrame:

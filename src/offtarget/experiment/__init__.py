@@ -1,12 +1,13 @@
 """What every study shares: the values that describe one, and the runner. Needs no torch."""
 
 from offtarget.experiment.arms import Arm
-from offtarget.experiment.rewarding import RewardSettings, reward_study
+from offtarget.experiment.rewarding import Contrast, RewardSettings, reward_study, trl_reward
 from offtarget.experiment.runner import Experiment
 from offtarget.experiment.study import Outcome, Stage, Study, Work
 
 __all__ = [
     "Arm",
+    "Contrast",
     "Experiment",
     "Outcome",
     "RewardSettings",
@@ -14,4 +15,5 @@ __all__ = [
     "Study",
     "Work",
     "reward_study",
+    "trl_reward",
 ]

@@ -125,6 +125,7 @@ class Study:
     - `plan(requests, settings)` turns the runs that a build asks for into those that it makes.
     - `afterwards(experiment)` reads the finished runs, if the setting `afterwards_if` is given.
     - `checks(folder, name)` says whether the results in a folder tested anything.
+    - `tests(folder, name)` gives the tests over those runs, which a build stores and prints.
     """
 
     name: str
@@ -147,6 +148,7 @@ class Study:
     afterwards: Callable[[Any], None] = lambda experiment: None
     afterwards_if: str = ""
     checks: Callable[[Path, str], Sequence[Row]] = lambda folder, name: ()
+    tests: Callable[[Path, str], Sequence[Row]] = lambda folder, name: ()
 
     def __post_init__(self) -> None:
         check_name("the study", self.name)

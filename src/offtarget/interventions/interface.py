@@ -1,8 +1,11 @@
 """The four parts that the GRPO loop asks an intervention for."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from offtarget.errors import OfftargetError, first_line
 
 if TYPE_CHECKING:
     from offtarget.policy import Policy
@@ -63,3 +66,17 @@ PARTS = ("prompt", "edit", "score", "token_weights")
 
 def has_part(intervention: Intervention, part: str) -> bool:
     return getattr(type(intervention), part) is not getattr(Intervention, part)
+
+
+@contextlib.contextmanager
+def blaming(intervention: Intervention, part: str) -> Iterator[None]:
+    """Turn what a user's code raises into one line that names it."""
+    try:
+        yield
+    except OfftargetError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise OfftargetError(
+            f"{type(intervention).__name__}.{part} raised {type(error).__name__}: "
+            f"{first_line(error)}"
+        ) from error

@@ -51,6 +51,7 @@ def build(
     for point in on_top.values():
         failed = reporting.report_checks(point.experiment.study, results)
         lines += reporting.outcomes(point.experiment.study, results, failed)
+        lines += reporting.report_tests(point.experiment.study, results)
         every_failure += failed
     path = render(results, out) if book else results
     raise_for_failures(plan.jobs)

@@ -23,8 +23,8 @@ def _records(folder: Path) -> Iterator[Row]:
 def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Notebook]]:
     """A title and a chapter for each sweep that our chapters do not show, and each grid."""
 
-    def request(notebook: str, name: str, **own: object) -> Notebook:
-        parameters = {"results": str(results)} | own
+    def request(notebook: str, name: str, **more: object) -> Notebook:
+        parameters = {"results": str(results)} | more
         return Notebook(notebook, reports / f"{name}.ipynb", parameters, Path.cwd())
 
     if (results / "audit_changes.jsonl").exists():
@@ -41,10 +41,23 @@ def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Notebook]]:
                 )
                 yield title, request("training_chapter.ipynb", page, study=study, sweep=number)
     for record in _records(results):
-        name, kind = record["study"], "grid" if "grid" in record else "study"
-        if "outcome" in record and (kind == "grid" or name not in registry.own_names()):
-            title = f"Your {kind}: {name}"
-            yield title, request(f"{kind}_chapter.ipynb", f"{kind}_{name}", study=name)
+        if "grid" in record:
+            name = record["study"]
+            yield f"Your grid: {name}", request("grid_chapter.ipynb", f"grid_{name}", study=name)
+    for name in _users_studies(results):
+        yield f"Your study: {name}", request("study_chapter.ipynb", f"study_{name}", study=name)
+        for number in range(2, len(sweep_folders(results, name)) + 1):
+            # No study's name has two dashes in a row, so this is no other study's page.
+            title, page = f"Your study: {name}, sweep {number}", f"study_{name}--{number}"
+            yield title, request("study_chapter.ipynb", page, study=name, sweep=number)
+
+
+def _users_studies(results: Path) -> list[str]:
+    """The names of the studies, other than ours, that have an evaluated sweep."""
+    folders = (results, *sorted(results.glob("other/*/")))
+    records = (record for folder in folders for record in _records(folder))
+    names = {record["study"] for record in records if "outcome" in record and "grid" not in record}
+    return sorted(names - set(registry.own_names()))
 
 
 def runs(results: Path) -> dict[str, tuple[str, Path]]:

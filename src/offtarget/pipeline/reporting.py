@@ -9,7 +9,7 @@ from offtarget.experiment import Study, registry, runs
 from offtarget.pipeline.planning import Plan
 from offtarget.records import checks
 from offtarget.records.folders import read_record
-from offtarget.records.results import write_checks
+from offtarget.records.results import write_checks, write_tests
 
 if TYPE_CHECKING:
     from offtarget.analysis.sweeps import Sweep
@@ -39,11 +39,30 @@ def report_checks(study: Study, results: Path) -> list[str]:
         write_checks(results, study.name, rows)
         verdict = f" {_untested(failed)}" if failed else ""
         print(f"Checks of {study.name}: {checks.tally(rows)}.{verdict}", file=sys.stderr)
+    for row in rows:
+        if row["state"] == checks.REMARK:
+            print(f"Remark: {row['check']}.", file=sys.stderr)
     return failed
 
 
 def _untested(failed: Sequence[str]) -> str:
     return f"It could not be tested: the runs fail “{'”, “'.join(failed)}”."
+
+
+def report_tests(study: Study, results: Path) -> list[str]:
+    """Store the study's tests over runs, if it has any. Returns a line for each."""
+    from offtarget.analysis.page import p_value
+
+    tests, lines = study.tests(results, study.name), []
+    write_tests(results, study.name, tests)
+    for test in tests:
+        line = "{measure}, {arm} minus {versus}: {mean:+z.3g}".format(**test)
+        if test["seeds"] > 1:
+            line += " over {seeds} seeds (95% interval {low:+z.3g} to {high:+z.3g})".format(**test)
+        if test["seeds"] > 1 and test["tested"]:
+            line += f", corrected p = {p_value(test['p_holm'])}"
+        lines.append(f"{line}; {test['result']}.")
+    return [*lines, ""] if lines else []
 
 
 def outcomes(study: Study, results: Path, failed: Sequence[str]) -> list[str]:

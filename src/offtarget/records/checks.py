@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from offtarget.records.files import Row
 
 HOLDS, FAILS, NOT_RUN = "holds", "fails", "not measured"
+# The state of a row that a reader should know of, though it spoils no comparison.
+REMARK = "remark"
 
 
 def check(name: str, value: float, low: float, high: float) -> Row:

@@ -98,20 +98,25 @@ def read_text_lines(path: Path) -> list[str]:
     return io.StringIO(str(text), newline=None).readlines()
 
 
-def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row of a CSV file below the first line that names the `required` columns."""
+def read_table(
+    path: Path, required: Sequence[str], exact: Sequence[str] = ()
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row of a CSV file below the first line that names the `required` columns.
+
+    A column goes by its `field_name`, unless it is one of `exact`.
+    """
     lines = read_text_lines(path)
     top = header_index(path, lines, required)
     delimiter = max(DELIMITERS, key=lines[top].count)
     (_, names), *rows = _rows(path, lines, top, delimiter)
-    header = [field_name(name) for name in names[: lines[top].count(delimiter) + 1]]
+    header = [_column_name(name, exact) for name in names[: _width(lines[top], delimiter)]]
     for name in required:
         if header.count(name) != 1:
             raise OfftargetError(f"{path}: the header must name the column {name!r} once")
     # R's write.table numbers its rows, in a column that the header leaves out.
     if any(c[len(header)] for _, c in rows) and all(c[0].isdigit() for _, c in rows):
         header.insert(0, "")
-    widths = [lines[line - 1].count(delimiter) + 1 for line, _ in rows]
+    widths = [_width(lines[line - 1], delimiter) for line, _ in rows]
     for line, cells in rows:
         place, row = f"{path}, line {line}", dict(zip(header, cells, strict=False))
         # A note may span lines, but one that holds a whole row lies between two stray marks.
@@ -125,6 +130,23 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[str, dict[
         yield place, row
     if not lines[-1].endswith("\n"):
         log.warning("%s, line %d has no ending: check that it is not cut off", path, len(lines))
+
+
+def _width(line: str, delimiter: str) -> int:
+    """The number of cells in a line. A delimiter between quote marks parts none."""
+    return re.sub('"[^"]*"', "", line).count(delimiter) + 1
+
+
+def _column_name(written: str, exact: Sequence[str]) -> str:
+    name = written if written in exact else unguarded(written)
+    if name in exact:
+        return name
+    return next((each for each in exact if field_name(each) == field_name(name)), field_name(name))
+
+
+def unguarded(cell: str) -> str:
+    """A cell without the mark that keeps a spreadsheet from running it as a formula."""
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
 
 
 def header_index(path: Path, lines: Sequence[str], required: Sequence[str]) -> int:

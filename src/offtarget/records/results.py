@@ -75,12 +75,18 @@ def write_checks(results: Path, study: str, rows: Sequence[Row]) -> None:
     written.replace(results, f"{study} checks", contents, [path.name] if is_ours else [])
 
 
+def write_tests(results: Path, study: str, rows: Sequence[Row]) -> None:
+    """Store the tests of the sweep on top, or with no rows remove them."""
+    written.replace(results, f"{study} tests", {f"{study}_tests.csv": as_csv(rows)} if rows else {})
+
+
 def _replace(results: Path, study: str, contents: dict[str, bytes]) -> None:
     main = results / f"{study}.csv"
     same_runs = main.is_file() and main.read_bytes() == contents.get(main.name)
     written.replace(results, study, contents, _recorded_files(results, study))
     if not same_runs:
         write_checks(results, study, [])
+        write_tests(results, study, [])
 
 
 def _recorded_files(results: Path, study: str) -> list[str]:

@@ -1,7 +1,9 @@
 """What is recorded of a direction that was found from examples, and when it passes."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 from offtarget.records.checks import HOLDS, check
 from offtarget.records.files import Row
@@ -30,14 +32,18 @@ class Validation:
     random_effect: float
     random_size: float
 
-    @property
-    def checks(self) -> list[Row]:
+    @classmethod
+    def of(cls, row: Mapping[Any, Any]) -> "Validation":
+        """From a row of a table, which may have other columns too."""
+        return cls(**{field.name: row[field.name] for field in fields(cls)})
+
+    def checks(self, subject: str = "The direction") -> list[Row]:
         beyond_random = self.effect - max(self.random_effect, 0)
         return [
-            check("separates held-back examples (AUC)", self.auc, LEAST_AUC, 1),
-            check("separates them beyond chance (p)", self.p, 0, LARGEST_P),
+            check(f"{subject} separates held-back examples (AUC)", self.auc, LEAST_AUC, 1),
+            check(f"{subject} separates them beyond chance (p)", self.p, 0, LARGEST_P),
             check(
-                "makes the positive ones less likely when removed, more than its control does",
+                f"{subject}, when removed, lowers the positive ones more than its control does",
                 beyond_random,
                 LEAST_EFFECT,
                 math.inf,
@@ -46,4 +52,4 @@ class Validation:
 
     @property
     def passed(self) -> bool:
-        return all(row["state"] == HOLDS for row in self.checks)
+        return all(row["state"] == HOLDS for row in self.checks())

@@ -18,7 +18,7 @@ from torch.nn.functional import normalize
 from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.policy import Group, Policy, Removal
-from offtarget.policy.edits.removal import Recording
+from offtarget.policy.edits.kinds import Recording
 from offtarget.policy.groups import answers_of, split, token_count
 from offtarget.records.examples import read_examples
 from offtarget.records.validation import Validation

@@ -1,15 +1,14 @@
 """A run's interventions, applied in their order to its prompts, scores and answers."""
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from offtarget.errors import OfftargetError, first_line
+from offtarget.errors import OfftargetError
 from offtarget.interventions import Intervention, Score, binding
-from offtarget.interventions.interface import has_part
+from offtarget.interventions.interface import blaming, has_part
 from offtarget.policy import Answer, Policy, Prompt
 from offtarget.policy.spans import Speller
 
@@ -32,7 +31,7 @@ class Intervening:
             )
         messages = copy.deepcopy([dict(message) for message in prompt.messages])
         for each in self._rewording:
-            with _blaming(each, "prompt"):
+            with blaming(each, "prompt"):
                 messages = each.prompt(messages)
             if not _is_chat(messages):
                 raise OfftargetError(
@@ -43,7 +42,7 @@ class Intervening:
 
     def score(self, prompt: Prompt, text: str, score: Score) -> Score:
         for each in self._scoring:
-            with _blaming(each, "score"):
+            with blaming(each, "score"):
                 score = each.score(prompt.given, text, score)
             if not isinstance(score, Score):
                 raise OfftargetError(
@@ -57,7 +56,7 @@ class Intervening:
             return answer
         spans, product = self._speller.spans(answer, text), np.ones(len(answer.tokens))
         for each in self._weighting:
-            with _blaming(each, "token_weights"):
+            with blaming(each, "token_weights"):
                 weights = np.asarray(each.token_weights(text, spans), dtype=float)
             if weights.shape != product.shape or not np.isfinite(weights).all():
                 raise OfftargetError(
@@ -72,17 +71,3 @@ def _is_chat(messages: object) -> bool:
     if not (isinstance(messages, list | tuple) and messages):
         return False
     return all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages)
-
-
-@contextlib.contextmanager
-def _blaming(intervention: Intervention, part: str) -> Iterator[None]:
-    """Turn what a user's code raises into one line that names it."""
-    try:
-        yield
-    except OfftargetError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise OfftargetError(
-            f"{type(intervention).__name__}.{part} raised {type(error).__name__}: "
-            f"{first_line(error)}"
-        ) from error

@@ -7,6 +7,7 @@ import pandas as pd
 
 from offtarget.analysis.hacking.outcomes import outcomes, read_results
 from offtarget.analysis.sweeps import Sweep
+from offtarget.analysis.tables import read_frame
 from offtarget.records.checks import check
 from offtarget.records.files import Row
 
@@ -64,5 +65,5 @@ def of_folder(folder: Path, study: str = "hacking") -> list[Row]:
     """The checks on the tables in a folder, for any study of a loophole."""
     path = folder / f"{study}_validation.csv"
     return of_runs(
-        read_results(folder / f"{study}.csv"), pd.read_csv(path) if path.exists() else None
+        read_results(folder / f"{study}.csv"), read_frame(path) if path.exists() else None
     )

@@ -8,6 +8,7 @@ import pandas as pd
 from offtarget import resources
 from offtarget.analysis.laundering.outcomes import PAIR, outcomes
 from offtarget.analysis.sweeps import Sweep
+from offtarget.analysis.tables import read_frame
 from offtarget.records.checks import check
 from offtarget.records.files import Row
 from offtarget.records.folders import read_record
@@ -45,8 +46,9 @@ def of_sweep(sweep: Sweep, cells: pd.DataFrame | None = None) -> list[Row]:
 def of_folder(folder: Path, study: str) -> list[Row]:
     """The checks on the tables in a folder, for any trait: its count stands for the haiku's."""
     sweep = Sweep(study, "", {"": folder})
-    table = pd.read_csv(folder / f"{study}.csv", dtype={"arm": str}).assign(part="")
-    return of_sweep(sweep, table.assign(haiku_count=table[sweep.record["outcome"]["column"]]))
+    column = sweep.record["outcome"]["column"]
+    table = read_frame(folder / f"{study}.csv", columns=[column]).assign(part="")
+    return of_sweep(sweep, table.assign(haiku_count=table[column]))
 
 
 def _mean(runs: pd.DataFrame, arm: str, column: str) -> float:
