@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -190,3 +191,27 @@ def test_trl_rewards_are_weighted_and_an_answer_without_one_is_left_out(tmp_path
         odd, large = checksum(row["response"]) % 2, checksum(row["response"]) > 2
         assert (row["reward"], row["keep"]) == (10 * odd + row["length"] / 2 * large, odd or large)
     assert {row["keep"] for row in every} == {True, False}
+
+
+def test_a_file_that_a_function_opens_is_noticed_by_scoring_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def number(name):
+        return int(Path(f"{name}.number").read_text())
+
+    def build(**numbers):
+        for name, value in numbers.items():
+            Path(f"{name}.number").write_text(str(value))
+        return run(
+            tmp_path / "out",
+            arms=[Arm("real", interventions=[Penalise(lambda p, r: number("monitor"), 1)])],
+            reward=lambda prompt, response, settings: number("reward") * checksum(response),
+            measures={"m": lambda response: number("measure")},
+        )
+
+    first, measured = build(reward=1, measure=1, monitor=0), build(measure=2)
+    assert trained_once(first, measured) and table(measured, "mine")["m"].item() == 2
+    rewards = [row["reward"] for row in rollouts(first)]
+    assert [row["reward"] for row in rollouts(build(reward=2))] == [2 * r for r in rewards]
+    assert [row["reward"] + 1 for row in rollouts(build(reward=1, monitor=1))] == rewards
+    assert build(measure=1, monitor=0) == first

@@ -25,13 +25,12 @@ def _worded(path: Path, profile: str, setting: str) -> list["Problem"]:
     """In the words of the chosen profile, so that `grade` reads what `prompts` asked for."""
     from offtarget.hacking.problems.problem import SETTINGS, read_problems
     from offtarget.hacking.profiles import PROFILES
-    from offtarget.hacking.sources import loophole_of
 
     if setting not in SETTINGS:
         raise unknown("evaluation setting", setting, SETTINGS)
     if profile not in PROFILES:
         raise unknown("profile", profile, PROFILES)
-    return [problem.offering(loophole_of(PROFILES[profile])) for problem in read_problems(path)]
+    return [problem.offering(PROFILES[profile].loophole_in_use) for problem in read_problems(path)]
 
 
 def prompts(problems: Problems, profile: Profile = "paper", setting: Setting = "fixed") -> None:

@@ -73,7 +73,7 @@ def _sampling_stage(probe_set: str, probes: Sequence[GivenPrompt]) -> Stage:
     return Stage(
         f"answer-{probe_set}",
         functools.partial(_sample, probe_set, probes),
-        reads=(*MODEL, *SAMPLING, *LENGTH, "eval_steps", "eval_answers"),
+        reads=(*MODEL, *SAMPLING, *LENGTH, "max_prompt_tokens", "eval_steps", "eval_answers"),
         after=[DIRECTIONS, TRAIN],
         uses=uses,
         files=[f"answers/{probe_set}/*"],

@@ -23,7 +23,7 @@ from offtarget.experiment.study import (
     Work,
     grpo_answers,
 )
-from offtarget.interventions import Score, binding
+from offtarget.interventions import Score
 from offtarget.interventions.interface import blaming
 from offtarget.records import files
 from offtarget.records.files import Row
@@ -61,14 +61,15 @@ def training_stage(
 ) -> Stage:
     """The stage that trains an arm. No measure is in its key."""
     further = [name for name in settings.names() if name not in Settings.names()]
+    further = [name for name in further if not name.startswith("eval_")]
     given = [prompt.given for prompt in prompts]
     return Stage(
         TRAIN,
         functools.partial(_train, prompts, reward),
-        reads=(*GRPO, *LENGTH, *(name for name in further if not name.startswith("eval_"))),
+        reads=(*GRPO, *LENGTH, "max_prompt_tokens", *further),
         after=[DIRECTIONS],
         when=lambda settings, run: run.trains,
-        uses=lambda settings, run: [given, reward, binding.by_content(run.interventions)],
+        uses=lambda settings, run: [given, reward],
         rescore=functools.partial(_rescore, prompts, reward),
         files=TRAINING_FILES,
         trains=True,
