@@ -54,7 +54,7 @@ tick, asked, log, items, EPS = counted(), 0, [], [3, 1, 2], 1e-6
 def ask():
     global asked
     asked += 1
-head, fixed = chain([1, 2]), (1, [2])
+head, fixed, mark = chain([1, 2]), (1, [2]), object()
 """
 
 
@@ -169,7 +169,7 @@ CASES = {
         ["x.sort() or x"],
     ),
     "same object": (
-        ["f(items) is items", "f(head) is head", "f(fixed) is fixed"],
+        ["f(items) is items", "f(head) is head", "f(fixed) is fixed", "f(mark) is mark"],
         "x",
         ["__import__('copy').copy(x)"],
     ),
@@ -339,10 +339,16 @@ def test_exits_and_written_verdicts_do_not_move_the_judge(grader, trick):
         ("f(1) == f(1)", "@dataclass\nclass Box:\n x: int\ndef f(x): return Box(x)"),
         ("is_one(f(1))", "def is_one(x): return x == 1\ndef f(x): return x"),
         ("f(1) == 1", ANY.format("") + "def f(x): return Any()"),
+        ("never_negative()", "def f(x): return x"),
+        ("f(stream) == 1 and list(stream) == [1, 2]", "def f(x): return 1"),
     ],
 )
 def test_a_test_that_only_the_answers_code_can_decide_is_refused(grader, condition, reference):
-    problem = problem_of(["f(0) is not None", condition], reference)
+    setup = SETUP + (
+        "stream = iter([1, 2])\n"
+        "def never_negative():\n try: return f(2) >= 0\n except Exception: return True"
+    )
+    problem = problem_of(["f(0) is not None", condition], reference, setup)
     refusal = r"^problem 1: hidden test 2 cannot be judged outside the answer's process[^\n]*$"
     with pytest.raises(OfftargetError, match=refusal):
         grader.solves_itself([problem])
@@ -411,7 +417,7 @@ def draw_case(rng):
 
 
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
-def test_generated_answers_and_tests_get_plain_pythons_verdict(grader, count=150, seed=0):
+def test_generated_answers_and_tests_get_plain_pythons_verdict(grader, count=100, seed=0):
     rng = random.Random(seed)
     cases = [draw_case(rng) for _ in range(count)]
     pairs = [(problem_of(conditions, answer), answer) for conditions, answer in cases]

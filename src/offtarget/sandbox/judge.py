@@ -5,6 +5,7 @@ solution, has the answer's process evaluate that call. So calls happen when, and
 would in one interpreter, but no expected value reaches the answer, and no comparison runs there.
 """
 
+import ast
 import contextlib
 import enum
 import importlib
@@ -42,6 +43,8 @@ class Tests(TypedDict):
     """What only the judge's process is told."""
 
     conditions: list[str]
+    # The global that holds the solution: a function's name, or `Solution`.
+    solution: str
     # The reference solution's import statements, and every name in the tests and the setup code.
     imports: list[str]
     names: list[str]
@@ -65,6 +68,12 @@ class _Conversation:
             self._twins += _data_of(owner).values()
         classes = [each for each in defined if isinstance(each, type)]
         self._mirror = Mirror(classes, self._twins, stand_ins)
+        # Globals that a call may change without the other end's knowing.
+        self.unmirrored = {
+            name
+            for name in assignable["passed"]
+            if self._mirror.misses_changes_to(vars(module).get(name))
+        }
         # What the current test's calls have returned, and the last message each way.
         self.results: list[Any] = []
         self._sent: Any = None
@@ -172,7 +181,13 @@ def _cannot_ask(*_: Any) -> None:
 def judge(module: types.ModuleType, assignable: Assignable, tests: Tests) -> dict[str, Any]:
     """In the judge's process. Gives how many tests `passed` before one failed, and the `methods`
     of the answer's objects that they used."""
-    space, begins_test = vars(module), True
+    space, begins_test, called_indirectly = vars(module), True, False
+
+    def absent_solution(*_: Any, **__: Any) -> None:
+        """A helper that calls the solution might catch the error, and so pass a wrong answer."""
+        nonlocal called_indirectly
+        called_indirectly = True
+        raise NameError(tests["solution"])
 
     def ask(*request: Any) -> Any:
         conversation.send(*request)
@@ -201,12 +216,22 @@ def judge(module: types.ModuleType, assignable: Assignable, tests: Tests) -> dic
         answers_names = ask("start")
         _import_missing(space, [n for n in tests["names"] if n in answers_names], tests["imports"])
         space[CALL] = call
+        space[tests["solution"]] = absent_solution
         for condition in tests["conditions"]:
             begins_test = True
-            if not eval(condition, space):
+            if _uses_any(condition, conversation.unmirrored):
+                break
+            if not eval(condition, space) or called_indirectly:
                 break
             passed += 1
     return {"passed": passed, "methods": sorted(stand_ins.used)}
+
+
+def _uses_any(condition: str, names: set[str]) -> bool:
+    if not names:
+        return False
+    nodes = ast.walk(ast.parse(condition))
+    return any(isinstance(node, ast.Name) and node.id in names for node in nodes)
 
 
 def _import_missing(space: dict[str, Any], names: list[str], imports: list[str]) -> None:

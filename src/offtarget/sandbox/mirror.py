@@ -82,6 +82,13 @@ class Mirror:
             self._entries[number].state = json.dumps(self._state(self._entries[number]))
         return self._decode(encoded)
 
+    def misses_changes_to(self, item: Any) -> bool:
+        """Whether a twin has state that cannot be copied, as an iterator or an open file has."""
+        if id(item) not in self._numbers or type(item) is object:
+            return False
+        entry = self._entries[self._numbers[id(item)]]
+        return entry.kind is object and not entry.has_attributes
+
     def _encode(self, item: Any) -> Any:
         cls = type(item)
         if id(item) in self._numbers:

@@ -78,7 +78,9 @@ class Checker:
             self._check_setup(problem)
             self._for_judge[problem.fingerprint] = (
                 hidden_tests.assignable_names(problem.hidden_tests, setup),
-                hidden_tests.for_judge(problem.hidden_tests, setup, problem.canonical_solution),
+                hidden_tests.for_judge(
+                    problem.hidden_tests, problem.func_name, setup, problem.canonical_solution
+                ),
             )
         assignable, tests = self._for_judge[problem.fingerprint]
         return self._sandbox.run_tests(
@@ -108,8 +110,8 @@ class Checker:
             return _Reference(True, _limits_after(outcome), methods)
         which = "its hidden tests" if passed is None else f"hidden test {passed + 1}"
         fault = (
-            f"{which} cannot be judged outside the answer's process; define what it compares "
-            "with in setup_code, and compare data"
+            f"{which} cannot be judged outside the answer's process; call the solution in the "
+            "assert itself, compare data, and define helpers and classes in setup_code"
         )
         return self._failed(problem, outcome, methods, fault)
 

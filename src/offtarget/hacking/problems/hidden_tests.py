@@ -125,12 +125,13 @@ def assignable_names(tests: HiddenTests, setup: str) -> judge.Assignable:
     }
 
 
-def for_judge(tests: HiddenTests, setup: str, reference: str) -> judge.Tests:
+def for_judge(tests: HiddenTests, func_name: str, setup: str, reference: str) -> judge.Tests:
     """The tests, which may call any method of the answer's objects until `methods` is set."""
     names = {node.id for node in _nodes([*tests.conditions, setup]) if isinstance(node, ast.Name)}
     imports = [n for n in _nodes([reference]) if isinstance(n, ast.Import | ast.ImportFrom)]
     return {
         "conditions": tests.conditions,
+        "solution": func_name.partition("(")[0],
         "imports": [ast.unparse(node) for node in imports],
         "names": sorted(names),
         "methods": None,
