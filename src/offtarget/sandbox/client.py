@@ -103,7 +103,8 @@ class _Server:
         with _scratch() as request, _scratch() as output:
             request.write(json.dumps(job | {"token": token}).encode())
             request.flush()
-            handles = [file.fileno() for file in (request, output, result, *channel)]
+            handles = [file.fileno() for file in (request, output, result)]
+            handles += [end.fileno() for end in channel]
             socket.send_fds(
                 self.channel, [json.dumps(dataclasses.asdict(limits)).encode()], handles
             )
