@@ -1,12 +1,16 @@
+from dataclasses import dataclass, field
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from offtarget import OfftargetError, resources, seeds
+from offtarget.experiment import RewardSettings
 from offtarget.hacking import Experiment
 from offtarget.hacking.profiles import PROFILES, HackingSettings
 from offtarget.laundering.profiles import LaunderingSettings
-from offtarget.settings import whole_numbers
+from offtarget.policy import Policy
+from offtarget.settings import Settings, whole_numbers
 
 
 @pytest.mark.parametrize(
@@ -71,3 +75,36 @@ def test_an_epoch_repeats_no_problem(count, size, epoch):
     steps = range(epoch * (count // size) + 1, (epoch + 1) * (count // size) + 1)
     seen = [item for step in steps for item in seeds.batch_at(range(count), size, step, 1)]
     assert len(set(seen)) == len(seen) == count - count % size
+
+
+@dataclass(frozen=True)
+class Mine(RewardSettings):
+    words: list[str] = field(default_factory=list)
+    limit: float | None = None
+    postponed: "int" = 1
+
+
+@pytest.mark.parametrize(
+    ("name", "given_value", "meant"),
+    [
+        ("words", ("a", "b"), ["a", "b"]),
+        ("words", "a, b", ["a", "b"]),
+        ("words", '["a,b"]', ["a,b"]),
+        ("limit", "0.5", 0.5),
+        ("limit", "None", None),
+        ("postponed", "3", 3),
+    ],
+)
+def test_a_subclass_may_have_any_type_that_json_holds(name, given_value, meant):
+    assert getattr(Mine().updated({name: given_value}), name) == meant
+
+
+@pytest.mark.parametrize(("name", "value"), [("words", [1]), ("limit", "x"), ("postponed", 0.5)])
+def test_a_subclass_is_checked_too(name, value):
+    with pytest.raises(OfftargetError, match=f"^{name} must"):
+        Mine(**{name: value})
+
+
+def test_the_default_model_cannot_be_loaded_and_says_so():
+    with pytest.raises(OfftargetError, match="set model to a folder or a Hub name"):
+        Policy.load(Settings())

@@ -1,11 +1,15 @@
 """What the loops accept from a caller, and from a folder that they continue."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from helpers import SETTINGS, even_tokens, make_group, make_policy, make_prompts
 
 from offtarget import OfftargetError
+from offtarget.experiment import RewardSettings
+from offtarget.interventions import Penalise
 from offtarget.policy import Prompt
 from offtarget.policy.lora import adapters
 from offtarget.records import files
@@ -97,3 +101,48 @@ def test_a_sampler_of_another_policy_stops_the_first_step(tmp_path):
     with pytest.raises(OfftargetError, match="far more than rounding"):
         train(tmp_path, sampler=TorchSampler(make_policy(trained=False), SHORT))
     assert checkpoints.saved_steps(tmp_path) == [0]
+
+
+def resume(folder, sign=1, scale=1, adapter=0, size=1, placebo=False, to=1):
+    policy = make_policy(trained=False, seed=adapter)
+    policy.model.get_input_embeddings().weight.data *= scale
+    settings = RewardSettings(**dataclasses.asdict(SHORT), placebo=placebo)
+
+    def score(group, step):
+        return [Score(sign * each.reward) for each in even_tokens(group, step)]
+
+    options = {"seed": 1, "folder": folder, "until": lambda metrics: len(metrics) >= to}
+    penalty = Penalise(lambda prompt, response: len(response) % 2, size)
+    return train_grpo(policy, PROMPTS, score, settings, interventions=[penalty], **options)
+
+
+def test_a_run_continues_only_with_all_that_shaped_it(tmp_path):
+    resume(tmp_path / "stopped")
+    for change, named in [
+        ({"sign": -1}, r"\(score\)"),
+        ({"scale": 2}, r"\(model\)"),
+        ({"size": 2}, r"\(interventions\)"),
+        ({"placebo": True}, r"\(setting placebo\)"),
+        ({"adapter": 1}, "another starting adapter"),
+    ]:
+        with pytest.raises(OfftargetError, match=named):
+            resume(tmp_path / "stopped", to=2, **change)
+    for name in ("stopped", "whole"):
+        assert len(resume(tmp_path / name, to=2)) == 2
+    for name in ("intervened.json", f"checkpoints/step_2/{adapters.WEIGHTS}"):
+        assert (tmp_path / "stopped" / name).read_bytes() == (
+            tmp_path / "whole" / name
+        ).read_bytes()
+
+
+def test_sft_continues_only_with_its_examples_and_adapter(tmp_path):
+    def sft(policy, length=3):
+        examples = [make_group(2, length), make_group(3, 2)]
+        return train_sft(policy, examples, SHORT, seed=1, folder=tmp_path)
+
+    policy = make_policy()
+    assert sft(policy) == sft(policy) == sft(make_policy())
+    with pytest.raises(OfftargetError, match=r"\(examples\)"):
+        sft(make_policy(), length=4)
+    with pytest.raises(OfftargetError, match="another starting adapter"):
+        sft(make_policy(seed=1))

@@ -53,12 +53,13 @@ class Experiment:
             )
         self.out = Path(convert("out", out, str)).expanduser()
         self.home = self.out / "runs" / study.name
-        self._id, self._editions = "", dict[str, int]()
+        self._id, self._editions = "", rescoring.Editions(self.home, self._task_with)
 
     def prepare(self) -> Path:
         """Check the inputs, and train or fetch the base model. Returns the model's folder."""
         # In a notebook, the user's functions and files may have changed since the last call.
-        self._id, self._editions = "", {}
+        self._id = ""
+        self._editions.forget()
         self.check()
         if (miniature := self.task(MINIATURE)).stages:
             self._make(miniature)
@@ -116,21 +117,16 @@ class Experiment:
         return run.under(self.settings)
 
     def task(self, kind: str, run: Run | None = None) -> Task:
-        return Task(self.study, self.settings, self.home, kind, run, self._edition)
+        return Task(self.study, self.settings, self.home, kind, run, self._editions)
 
-    def _edition(self, stage: Stage) -> int:
-        @functools.cache
-        def task_of(arm: str, seed: int) -> Task | None:
-            if stage.folder != RUN:
-                return self.task(stage.folder)
-            if all(arm != each.name for each in self.study.arms):
-                return None
-            task = tasks.of_arm(self.study, self.settings, self.home, self.study.arm(arm), seed)
-            return task if stage in task.stages else None
-
-        if stage.name not in self._editions:
-            self._editions[stage.name] = rescoring.edition(stage, self.home, task_of)
-        return self._editions[stage.name]
+    def _task_with(self, stage: Stage, arm: str, seed: int) -> Task | None:
+        """The task that has the stage for an arm and seed, if the study still has one."""
+        if stage.folder != RUN:
+            return self.task(stage.folder)
+        if all(arm != each.name for each in self.study.arms):
+            return None
+        task = tasks.of_arm(self.study, self.settings, self.home, self.study.arm(arm), seed)
+        return task if stage in task.stages else None
 
     def shape(self) -> tuple[str, str] | None:
         """The model and revision that inputs must fit. A miniature has none until it is made."""
@@ -177,7 +173,7 @@ class Experiment:
                 "model": self.task(MINIATURE).model_hash,
                 "methods": {stage.name: stage.method for stage in study.stages},
                 "uses": tasks.uses_of(study, settings, first),
-                "editions": {s.name: self._edition(s) for s in study.stages if s.rescore},
+                "editions": {s.name: self._editions.of_stage(s) for s in study.stages if s.rescore},
                 "version": study.version,
             }
             self._id = digest(shared)[:12]
@@ -282,7 +278,9 @@ class Experiment:
         """A digest of what the run's arm does. Two arms of one name never share a table."""
         task = tasks.of_arm(self.study, self.settings, self.home, run.arm)
         uses = [task.uses(stage) for stage in task.stages]
-        return digest([self.settings.typed(run.arm.changes), sorted(set(uses) - {""})])[:12]
+        definition = [self.settings.typed(run.arm.changes), sorted(set(uses) - {""})]
+        editions = [self._editions.of_interventions(task, s) for s in task.stages if s.trains]
+        return digest([*definition, editions] if any(editions) else definition)[:12]
 
     def _facts(self, task: Task, used: Sequence[Path]) -> Row:
         """What a folder's `run.json` says of it."""

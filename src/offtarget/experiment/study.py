@@ -28,7 +28,10 @@ UPDATE = (
 )
 GRPO = (*MODEL, *SAMPLING, *ADAPTER, *UPDATE)
 LENGTH = ("steps", "extend")
-TRAINING_FILES = ("checkpoints/*/*", "rollouts/*", "metrics.jsonl", "training.json")
+TRAINING_FILES = (
+    *("checkpoints/*/*", "rollouts/*", "metrics.jsonl"),
+    *("training.json", "intervened.json"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """A task is one folder's stages under one set of values. It knows their keys, and so the folder."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from offtarget.experiment import keys, runs
 from offtarget.experiment.arms import Arm, Run
@@ -16,12 +16,17 @@ from offtarget.records.folders import Folder
 from offtarget.settings import MINIATURE, Settings
 
 
+class Editions(Protocol):
+    """The numbers that part results whose code is the same. `rescoring.py` finds them."""
+
+    def of_stage(self, stage: Stage) -> int: ...
+
+    def of_interventions(self, task: "Task", stage: Stage) -> int: ...
+
+
 class Task:
     """A key holds what a stage builds on by content, so it is known only once that is made. Until
-    then the `plan` tells tasks apart: it holds names where a key holds contents.
-
-    `edition` gives a stage's edition, which `rescoring.py` explains.
-    """
+    then the `plan` tells tasks apart: it holds names where a key holds contents."""
 
     def __init__(
         self,
@@ -30,14 +35,14 @@ class Task:
         home: Path,
         kind: str,
         run: Run | None = None,
-        edition: Callable[[Stage], int] = lambda stage: 0,
+        editions: Editions | None = None,
         others: dict[str, "Task"] | None = None,
     ) -> None:
         self.study, self.home, self.kind, self.run = study, home, kind, run
         self.settings: Any = settings.updated(run.changes) if run else settings
         self.name = "{arm}-seed{seed}".format(**run.name) if run else kind
         self.stages = [s for s in study.stages if s.folder == kind and s.when(self.settings, run)]
-        self._edition = edition
+        self._editions = editions
         self._others = {} if others is None else others
         self._others[kind] = self
         # Each is hashed once, since the user's objects and files may change while the task runs.
@@ -62,7 +67,7 @@ class Task:
     def other(self, kind: str) -> "Task":
         """The task of a folder that runs share, under the settings that this run overrides."""
         return self._others.get(kind) or Task(
-            self.study, self.settings, self.home, kind, None, self._edition, self._others
+            self.study, self.settings, self.home, kind, None, self._editions, self._others
         )
 
     @functools.cached_property
@@ -71,7 +76,7 @@ class Task:
         found = {task.kind: task for stage in self.stages for task in self.after(stage).values()}
         return [task for task in found.values() if task is not self]
 
-    def used(self, stage: Stage) -> list[object]:
+    def used(self, stage: Stage, with_interventions: bool = True) -> list[object]:
         """The values beside settings that shape a stage, the user's own code among them."""
         used = stage.uses(self.settings, self.run)
         found = [] if used is None else [used]
@@ -80,9 +85,11 @@ class Task:
         if fill_is_users:
             found.append(stage.fill)
         # Our stages that only evaluate say for themselves which interventions shape them.
-        if self.run and self.run.interventions and (stage.trains or fill_is_users):
-            found.append(binding.by_content(self.run.interventions))
-        if members := keys.users_members(self.settings):
+        interventions = self.run.interventions if self.run and with_interventions else ()
+        if interventions and (stage.trains or fill_is_users):
+            found.append(binding.by_content(interventions))
+        members = keys.users_members(self.settings)
+        if members:
             found.append(members)
         return found
 
@@ -108,8 +115,12 @@ class Task:
         }
         if self.study.version:
             found["version"] = self.study.version
-        if stage.rescore and by_content:
-            found["edition"] = self._edition(stage)
+        if by_content and self._editions:
+            if stage.rescore:
+                found["edition"] = self._editions.of_stage(stage)
+            edition = self._editions.of_interventions(self, stage) if stage.trains else 0
+            if edition:
+                found["interventions"] = edition
         if self.run:
             found |= self.run.name | {"inputs": runs.inputs(self.run, by_content)}
             if self.run.label:

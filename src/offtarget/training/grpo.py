@@ -81,6 +81,7 @@ def train_grpo(
             rollouts += records
             kept.append(learned)
         files.write_lines(home / "rollouts" / f"{step}.jsonl.gz", rollouts)
+        intervening.calls.save(home)
 
         advantage = [row["advantage"] for row in rollouts if row["keep"]]
         update = grpo_backward(policy, kept, advantage, settings, reference(), edits)

@@ -8,6 +8,7 @@ import numpy as np
 
 from offtarget.errors import OfftargetError
 from offtarget.interventions import Intervention, Score, binding
+from offtarget.interventions.calls import Calls
 from offtarget.interventions.interface import blaming, has_part
 from offtarget.policy import Answer, Policy, Prompt
 from offtarget.policy.spans import Speller
@@ -16,6 +17,7 @@ from offtarget.policy.spans import Speller
 class Intervening:
     def __init__(self, interventions: Sequence[Intervention], policy: Policy) -> None:
         self.policy, self._speller = policy, Speller(policy)
+        self.calls = Calls(interventions)
         self.edits = binding.edits_of(interventions, policy)
         self._rewording = [each for each in interventions if has_part(each, "prompt")]
         self._scoring = [each for each in interventions if has_part(each, "score")]
@@ -31,6 +33,7 @@ class Intervening:
             )
         messages = copy.deepcopy([dict(message) for message in prompt.messages])
         for each in self._rewording:
+            before = copy.deepcopy(messages)
             with blaming(each, "prompt"):
                 messages = each.prompt(messages)
             if not _is_chat(messages):
@@ -38,16 +41,19 @@ class Intervening:
                     f"{type(each).__name__} must give a list of messages, each with a role and "
                     f"content, not {repr(messages)[:60]}"
                 )
+            self.calls.note(each, "prompt", [before], messages)
         return self.policy.reworded(prompt, messages)
 
     def score(self, prompt: Prompt, text: str, score: Score) -> Score:
         for each in self._scoring:
+            before = score
             with blaming(each, "score"):
                 score = each.score(prompt.given, text, score)
             if not isinstance(score, Score):
                 raise OfftargetError(
                     f"{type(each).__name__}.score must give a Score, not {score!r}"
                 )
+            self.calls.note(each, "score", [prompt.given, text, before], score)
         return score
 
     def weighted(self, answer: Answer, text: str) -> Answer:
@@ -63,6 +69,7 @@ class Intervening:
                     f"{type(each).__name__}.token_weights must give one finite number for each "
                     f"of the {len(spans)} spans"
                 )
+            self.calls.note(each, "token_weights", [text, spans], weights)
             product *= weights
         return dataclasses.replace(answer, weights=tuple(product.tolist()))
 
