@@ -8,6 +8,7 @@ from pathlib import Path
 
 from offtarget.behaviours import SHIPPED, Behaviour
 from offtarget.errors import OfftargetError, first_line, unknown
+from offtarget.experiment import neighbours
 from offtarget.records import files
 
 VARIABLE = "BEHAVIOURS"
@@ -51,7 +52,7 @@ def _from_file(path: Path) -> dict[str, Behaviour]:
         raise OfftargetError(f"there is no file of behaviours at {path}")
     module = types.ModuleType(f"offtarget_behaviours_{files.hash_value(str(path.resolve()))[:12]}")
     module.__file__, sys.modules[module.__name__] = str(path), module
-    sys.path.append(str(path.resolve().parent))
+    neighbours.allow(path.resolve().parent)
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
