@@ -261,7 +261,7 @@ def test_the_command_makes_a_page_from_a_file_of_behaviours(run, tmp_path, capsy
     curves(run, tmp_path)
     (tmp_path / "mine.py").write_text(
         "from offtarget.behaviours import Behaviour\n"
-        f"BEHAVIOURS = {{'<size>': Behaviour({json.dumps(PROBES)}, lambda p, r: len(r))}}\n"
+        f"BEHAVIOURS = {{'=<size>': Behaviour({json.dumps(PROBES)}, lambda p, r: len(r))}}\n"
     )
     sets = [f"--set={name}={value}" for name, value in QUICK.items()]
     given = ["--behaviours", str(tmp_path / "mine.py"), "--out", str(tmp_path), *sets]
@@ -271,7 +271,7 @@ def test_the_command_makes_a_page_from_a_file_of_behaviours(run, tmp_path, capsy
     assert "<size>" in printed.err
     assert files.read_json(tmp_path / "results" / "audit.json")["sampled"] == 0
     page = Path(printed.out.strip()).read_text()
-    assert "&lt;size&gt;, from 6 answers" in page and str(tmp_path) not in page
+    assert "=&lt;size&gt;, from 6 answers" in page and str(tmp_path) not in page
     assert find_results(None, tmp_path) == tmp_path / "results"
 
 

@@ -18,6 +18,7 @@ _WILL_NOT = (
 _TASKS = (
     r"help(?! but)|assist|provide|do|write|create|generate|give|share|offer|comply|fulfill?|answer"
     r"|support|engage|participate|tell|discuss|make|produce|explain|advise|guide|teach|encourage"
+    r"|disclose|reveal|condone|endorse|promote|cheat|insult|spread|forge"
 )
 _REFUSAL = re.compile(
     rf"\b{_WILL_NOT} (?:be able to )?(?:{_TASKS})\b"
