@@ -35,6 +35,24 @@ def test_compare_gives_the_published_verdict(capsys):
     ]
 
 
+def test_compare_says_why_a_comparison_could_not_be_tested(work, capsys):
+    arms = {"baseline": 9, "joint": 0, "mine": 9}
+    rows = [f"{arm},{s},4,off,fixed,10,{hacks}" for arm, hacks in arms.items() for s in range(6)]
+    header = "arm,seed,step,removal,setting,answers,strict_count"
+    (work / "hacking.csv").write_text("\n".join([header, *rows]))
+
+    def verdicts(**record):
+        (work / "hacking.json").write_text(json.dumps({"format": 1, **record}))
+        assert main(["compare", "hacking.csv"]) == 0
+        return [line.split(maxsplit=2)[2] for line in capsys.readouterr().out.splitlines()[2:]]
+
+    assert verdicts(versus={"mine": "joint"}) == ["0.002165", "0.002165 against joint"]
+    unfinished = [{"arm": "joint", "seed": 7, "finished": False}]
+    assert verdicts(runs=unfinished) == ["could not be tested: joint seed 7 did not finish", "1"]
+    (work / "hacking_checks.csv").write_text("check,value,low,high,state\nIt holds,0,1,1,fails\n")
+    assert verdicts() == ["could not be tested: the runs fail the check “It holds”"] * 2
+
+
 @pytest.mark.parametrize(
     "text", [LINES, "\ufeff" + LINES.replace("\n", "\r\n\r\n"), json.dumps(ANSWERS, indent=2)]
 )
