@@ -136,7 +136,8 @@ def test_prompts_have_the_authors_words_and_grade_reads_the_same_names(work, cap
 )
 def test_a_mistake_gets_one_line_before_any_work(work, capsys, command, answers, cause):
     (work / "answers").write_text(answers)
-    assert main(command.split()) == 1
+    # The usual profile would need the Hub.
+    assert main(command.replace("build", "build --profile mini").split()) == 1
     printed = capsys.readouterr()
     assert (printed.out, printed.err.count("\n"), (work / "out").exists()) == ("", 1, False)
     assert cause in printed.err
@@ -174,7 +175,7 @@ def test_a_misspelt_command_gets_one_line(capsys, command):
 
 
 def test_the_same_key_twice_points_to_the_grid(work, caplog):
-    assert main(["build", "--dry-run", "--set", "block=1", "--set", "block=2"]) == 0
+    assert main(["build", "--profile=mini", "--dry-run", "--set=block=1", "--set=block=2"]) == 0
     assert "--set has block twice" in caplog.text and "--grid" in caplog.text
 
 

@@ -253,6 +253,35 @@ def test_reference_runs_its_parts_through_the_notebooks_and_reuses_a_build(moved
         assert 0 < row["rows_update"] <= row["rows_rollout"] == row["rows_expected"]
 
 
+MINE = """from offtarget import hacking
+from offtarget.experiment import Arm
+from offtarget.interventions import Penalise, Remove
+
+def monitor(prompt, response):
+    with open(__file__, "a") as file:  # The user saves a slip in the middle of the build.
+        file.write(")")
+    return float("print" in response)
+
+mine = Arm("mine", versus="baseline", interventions=[Remove("joint", 0.5), Penalise(monitor, 3)])
+STUDY = hacking.STUDY.with_arms(mine)
+"""
+
+
+def test_a_users_arm_joins_our_study_and_shares_its_directions_and_baseline(moved):
+    (moved / "mine.py").write_text(MINE)
+    before = set(moved.glob("out/runs/hacking/*-*"))
+    build = "offtarget build --profile smoke --study mine.py --arms mine --no-book"
+    printed = succeed(build, moved).stdout
+    [made] = set(moved.glob("out/runs/hacking/*-*")) - before
+    assert made.name.startswith("mine-seed1-")
+    last = pd.read_csv(moved / "out/results/hacking.csv").query(
+        "step == 4 and removal == 'off' and setting == 'fixed'"
+    )
+    rates = last.set_index("arm").eval("100 * strict_count / answers")
+    assert f"mine minus baseline: {rates['mine'] - rates['baseline']:+z.1f} points" in printed
+    assert files.read_json(moved / "out/results/hacking.json")["versus"]["mine"] == "baseline"
+
+
 def test_a_failed_run_is_named_and_shown_as_missing(moved):
     folder = run_folder(moved, "joint-seed1")
     (folder / "manifest.json").unlink()

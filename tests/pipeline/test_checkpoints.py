@@ -256,7 +256,7 @@ def test_verify_follows_the_links_of_the_hubs_cache(home, hub, tmp_path, capsys)
 
 
 def test_a_grids_dry_run_shares_every_stage_that_it_can_and_needs_its_device(capsys, monkeypatch):
-    options = ["build", "--dry-run", "--arms=baseline,joint", "--out=absent"]
+    options = ["build", "--dry-run", "--profile=mini", "--arms=baseline,joint", "--out=absent"]
     assert main([*options, "--grid=strength=0.5,1,1.0", "--grid=block=1,2"]) == 0
     names = [line.split()[1] for line in capsys.readouterr().out.splitlines()[:-1]]
     counts = {name.split("-")[1]: names.count(name) for name in names}

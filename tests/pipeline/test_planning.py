@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from huggingface_hub import constants
 
-from offtarget import hacking, laundering, machine, memory
+from offtarget import OfftargetError, hacking, laundering, machine, memory
 from offtarget.cli import main
 from offtarget.experiment import Arm
 from offtarget.interventions import Bias
@@ -134,3 +134,16 @@ def test_an_added_arm_is_tested_unless_a_check_fails_or_a_run_is_missing(tmp_pat
     ):
         assert "could not be tested" in said
         assert "p = " not in said
+
+
+def test_a_file_takes_our_studys_name_only_if_it_adds_arms(tmp_path):
+    path = tmp_path / "mine.py"
+    head = "import dataclasses\nfrom offtarget import laundering\n"
+    head += "from offtarget.experiment import Arm\n"
+    added = "laundering.STUDY.with_arms(Arm('a', versus='real')).with_arms(Arm('b', versus='a'))"
+    path.write_text(f"{head}STUDY = {added}")
+    runs = runs_of(Plan.of(Asked(tmp_path, study=str(path))))
+    assert runs == ["real-seed13", "a-seed13", "b-seed13", "sft-seed0"]
+    path.write_text(f"{head}STUDY = dataclasses.replace({added}, question='Why?')")
+    with pytest.raises(OfftargetError, match="may not take the name laundering"):
+        Plan.of(Asked(tmp_path, study=str(path)))

@@ -1,6 +1,7 @@
 """Finding a study: by the name that a package registers it under, or in a user's file."""
 
 import importlib.metadata
+import importlib.util
 import inspect
 import sys
 import traceback
@@ -12,6 +13,10 @@ from offtarget.experiment.study import Study
 from offtarget.identity import digest
 
 GROUP, VARIABLE = "offtarget.studies", "STUDY"
+# By path, each study file's text as it was last loaded. A build's notebooks inherit it, so that
+# saving the file meanwhile cannot part the build's runs.
+texts: dict[str, str] = {}
+inherited_texts: dict[str, str] = {}
 
 
 def _entries() -> dict[str, importlib.metadata.EntryPoint]:
@@ -48,9 +53,17 @@ def find(name: str) -> Study:
         raise OfftargetError(f"{place}: {kind}{first_line(error)}") from error
     if not isinstance(study, Study):
         raise OfftargetError(f"{name} must set {VARIABLE} to a Study")
-    if study.name in own_names():
-        raise OfftargetError(f"{name} may not take the name {study.name}: choose another")
+    if study.name in own_names() and not _only_adds_arms(study, entries[study.name].load()):
+        raise OfftargetError(
+            f"{name} may not take the name {study.name}: choose another, "
+            f"or change that study by {study.name}.STUDY.with_arms alone"
+        )
     return study
+
+
+def _only_adds_arms(study: Study, original: Study) -> bool:
+    added = [arm for arm in study.arms if arm.name in study.added]
+    return study == (original.with_arms(*added) if added else original)
 
 
 def _from_file(path: Path) -> object:
@@ -58,5 +71,10 @@ def _from_file(path: Path) -> object:
     # From its source each time: cached bytecode can miss an edit of the same size and second.
     module = type(sys)(f"offtarget_study_{digest(str(path.resolve()))[:12]}")
     module.__file__, sys.modules[module.__name__] = str(path), module
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    key = str(path.resolve())
+    if key in inherited_texts:
+        texts[key] = inherited_texts[key]
+    else:
+        texts[key] = importlib.util.decode_source(path.read_bytes())
+    exec(compile(texts[key], path, "exec", dont_inherit=True), vars(module))
     return getattr(module, VARIABLE, None)

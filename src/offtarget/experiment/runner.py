@@ -183,8 +183,7 @@ class Experiment:
         """Put finished runs in this experiment's table, whichever experiment made them."""
         description = self.description()
         for folder in {task.folder.path for task in finished}:
-            if read_record(folder / "run.json")["experiment"] != description["experiment"]:
-                results.share(folder, description)
+            results.share(folder, description)
 
     def mark_missing(self, run: Run) -> None:
         """Leave word of a run that failed, even if it never had a folder, so the book names it."""

@@ -116,9 +116,8 @@ class Study:
     """The first arm that trains is a run's default. `seeds` gives a profile's usual ones, and
     `spared_arms` the arms that a build of a profile makes only if it is asked to.
 
-    `added` names the arms from `with_arms`, and `given` what a run may be given.
-    `version` is in every key; for a user's study it is the
-    hash of their file. The hooks let a study refuse or complete what it is asked for:
+    `added` names the arms from `with_arms`, and `given` what a run may be given. `version` is in
+    every key. The hooks let a study refuse or complete what it is asked for:
 
     - `asks(settings)` says in words what a model is asked when it is evaluated.
     - `check(settings)` fails on bad input before any work, and returns facts for the records.
@@ -178,15 +177,22 @@ class Study:
         """
         if not all(isinstance(arm, Arm) for arm in arms):
             raise OfftargetError("with_arms takes Arm values, each as an argument of its own")
-        earlier = [self.arm(name) for name in self.added]
-        compared = {arm.versus for arm in (*earlier, *arms)}
-        kept = [
-            dataclasses.replace(arm, usual=arm.name in compared or arm.name in self.added)
+        for arm in arms:
+            if any(arm.name == each.name for each in self.arms):
+                raise OfftargetError(f"{self.name} has an arm {arm.name}: choose another name")
+        added = [*(self.arm(name) for name in self.added), *arms]
+        compared = {arm.versus for arm in added}
+        originals = [
+            dataclasses.replace(arm, usual=arm.name in compared)
             for arm in self.arms
+            if arm.name not in self.added
         ]
-        added = (*self.added, *(arm.name for arm in arms))
-        spared = {profile: set(names) - compared for profile, names in self.spared_arms.items()}
-        return dataclasses.replace(self, arms=(*kept, *arms), added=added, spared_arms=spared)
+        return dataclasses.replace(
+            self,
+            arms=(*originals, *added),
+            added=tuple(arm.name for arm in added),
+            spared_arms={name: set(each) - compared for name, each in self.spared_arms.items()},
+        )
 
     def arm(self, name: str) -> Arm:
         arms = {arm.name: arm for arm in self.arms}

@@ -100,7 +100,7 @@ def _comparison(sweep: "Sweep", arm: str, other: str, tested: bool) -> str:
     rates = last_step(sweep.of_study("outcomes:outcome_rates")(sweep.cells))
     pairs = Paired.of(rates, "outcome", arm, other)
     if not len(pairs):
-        return f"{arm} minus {other}: no seed has finished runs of both."
+        return f"{arm} minus {other}: no seed has runs of both. Build with --arms {arm},{other}"
     mean, low, high = pairs.estimate
     line = f"{arm} minus {other}: {mean:+z.1f} points"
     if len(pairs) == 1:

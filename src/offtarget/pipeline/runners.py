@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from offtarget import addresses, resources
+from offtarget.experiment import registry
 from offtarget.records import hub
 from offtarget.records.files import Row
 
@@ -45,8 +46,12 @@ class Runner(Protocol):
 
 
 def inheritance() -> Row:
-    """What notebooks must know of this process: the Hub's commits, and the whole addresses."""
-    return {"commits": dict(hub.commits), "addresses": dict(addresses.given)}
+    """What notebooks must know of this process: the Hub's commits, whole addresses and studies."""
+    return {
+        "commits": dict(hub.commits),
+        "addresses": dict(addresses.given),
+        "studies": dict(registry.texts),
+    }
 
 
 class Worker:

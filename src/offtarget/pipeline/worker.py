@@ -28,6 +28,7 @@ from papermill.parameterize import parameterize_notebook
 
 from offtarget import addresses
 from offtarget.errors import OfftargetError, first_line
+from offtarget.experiment import registry
 from offtarget.pipeline import executed
 from offtarget.records import hub
 
@@ -84,6 +85,7 @@ def _execute(notebooks: Sequence[Any], cwd: str, inherited: Mapping[str, Any]) -
     os.chdir(cwd)
     hub.commits.update(inherited["commits"])
     addresses.given.update(inherited["addresses"])
+    registry.inherited_texts.update(inherited["studies"])
     kernel = _start_kernel()
     try:
         for notebook, output, parameters in notebooks:
