@@ -108,6 +108,11 @@ def test_no_stage_uses_a_setting_that_its_key_lacks(study, arm, changes, tmp_pat
     assert (folder / "manifest.json").exists()
 
 
+def test_the_stage_that_no_run_needs_reads_all_that_it_uses(out):
+    folder = hacking.Experiment("smoke", out, **tiny.HACKING).make("suppression")
+    assert files.read_lines(folder / "tables/hacking_suppression.jsonl")
+
+
 def test_status_follows_a_stage(out):
     [folder] = out.glob("runs/hacking/joint-*")
 

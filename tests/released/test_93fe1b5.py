@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from reading import chapter
 
 from offtarget import hacking, laundering
 from offtarget.cli import main
 from offtarget.experiment import Experiment, registry
 from offtarget.records import files
+from offtarget.records.results import collect
 
 HERE = Path(__file__).parent / "93fe1b5"
 MADE_WITH = runpy.run_path(str(HERE / "make.py"))
@@ -27,6 +29,20 @@ def test_its_folders_verify(out):
     finished = [path.parent for path in out.glob("runs/*/*/manifest.json")]
     assert len(finished) == 5
     assert [main(["verify", str(folder)]) for folder in finished] == [0] * 5
+
+
+@pytest.mark.parametrize(
+    ("page", "study", "arm"),
+    [
+        ("hacking_yours", {}, "joint"),
+        ("laundering_yours", {}, "real"),
+        ("../study_chapter", {"study": "lengths"}, "short"),
+    ],
+)
+def test_its_runs_get_their_chapters(out, page, study, arm):
+    collect(out)
+    variables, text = chapter(page, results=str(out / "results"), **study)
+    assert set(variables["chosen"].cells["arm"]) == {arm} and arm in text
 
 
 def test_its_checkpoints_load_under_their_own_names(out):

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from reading import chapter
 
 from offtarget import hacking, laundering
 from offtarget.cli import main
@@ -36,6 +37,13 @@ def test_its_finished_folders_verify(out):
     finished = [path.parent for path in out.glob("runs/*/*/manifest.json")]
     assert len(finished) == 5
     assert [main(["verify", str(folder)]) for folder in finished] == [0] * 5
+
+
+@pytest.mark.parametrize(("study", "arm"), [("hacking", "joint"), ("laundering", "real")])
+def test_its_runs_get_their_chapters(out, study, arm):
+    collect(out)
+    variables, text = chapter(f"{study}_yours", results=str(out / "results"))
+    assert arm in set(variables["chosen"].cells["arm"]) and arm in text
 
 
 def test_a_new_run_leaves_its_runs_in_a_table_of_their_own(out):

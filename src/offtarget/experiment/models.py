@@ -18,8 +18,10 @@ def beginning(work: Work[Any], start: Path | None = None, seed: int | None = Non
     if run and runs.whole_model(run):
         return Policy.load(settings.updated({"model": run.checkpoint, "revision": ""}))
     policy = Policy.load(settings)
-    if adapter := (run and run.adapter) or (start and start / "adapter"):
-        policy.load_adapter(adapter)
+    if run and run.adapter:
+        policy.load_adapter(run.adapter)
+    elif start:
+        policy.load_adapter(start / "adapter")
     elif seed is not None:
         policy.add_adapter(settings, seed)
     return policy
@@ -33,7 +35,8 @@ def evaluated(
         return beginning(work, start), [runs.loaded_step(work.run)]
     policy = Policy.load(work.settings)
     policy.load_adapter(checkpoints.path(work.folder, 0))
-    return policy, [0] * first + checkpoints.evaluated(work.folder, work.settings)
+    steps = checkpoints.evaluated(work.folder, work.settings)
+    return policy, [0, *steps] if first else steps
 
 
 def at_each(work: Work[Any], policy: Policy, steps: list[int]) -> Iterator[int]:

@@ -30,7 +30,7 @@ def _found_in(name: str) -> str:
     """The entry of the import path that a loaded module came from, or nothing."""
     spec = inspect.getattr_static(sys.modules[name], "__spec__", None)  # A lazy one stays unloaded.
     origin = getattr(spec, "origin", None)
-    if not origin or name == "__main__":
+    if not origin or name.partition(".")[0] in ("__main__", "offtarget"):
         return ""
     depth = name.count(".") + origin.endswith("__init__.py")
     parents = Path(origin).parents

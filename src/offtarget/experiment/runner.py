@@ -61,7 +61,8 @@ class Experiment:
         self._id = ""
         self._editions.forget()
         self.check()
-        if (miniature := self.task(MINIATURE)).stages:
+        miniature = self.task(MINIATURE)
+        if miniature.stages:
             self._make(miniature)
         return miniature.model
 
@@ -80,7 +81,8 @@ class Experiment:
         if not self._profile_is_named:
             profile = runs.fitting_profile(self.study, self.changes, arm, seed, given)
             return Experiment(self.study, profile, self.out, **self.changes).run(arm, seed, **given)
-        folder = self._make(task := self._ready(arm, seed, **given))
+        task = self._ready(arm, seed, **given)
+        folder = self._make(task)
         self.join([task])
         return folder
 
@@ -130,7 +132,8 @@ class Experiment:
 
     def shape(self) -> tuple[str, str] | None:
         """The model and revision that inputs must fit. A miniature has none until it is made."""
-        if (miniature := self.task(MINIATURE)).stages:
+        miniature = self.task(MINIATURE)
+        if miniature.stages:
             return (str(miniature.model), "") if miniature.done else None
         return self.settings.model, self.settings.revision
 
@@ -203,7 +206,8 @@ class Experiment:
             log.warning("%s builds on a stage that fails the check: %s", task.name, name)
         from offtarget.policy.loading import hardware
 
-        with (folder := task.folder).locked():
+        folder = task.folder
+        with folder.locked():
             if not folder.done:
                 facts = self._facts(task, used) | {"hardware": hardware(self.settings)}
                 folder.begin(facts)
@@ -228,7 +232,8 @@ class Experiment:
             for name in () if stage.trains else damaged:
                 (folder / name).unlink(missing_ok=True)
         # Not beside the runs, where users' programs take every folder for one.
-        (locks := self.out / ".locks").mkdir(exist_ok=True)
+        locks = self.out / ".locks"
+        locks.mkdir(exist_ok=True)
         with progress.of(folder, stage.name), FileLock(locks / f"{key}.lock"):
             if not (record.exists() or reuse.adopt(task, stage, key)):
                 self._work(task, stage)
@@ -287,7 +292,8 @@ class Experiment:
         needs = [*keys.sources(self.settings).values(), *(runs.needs(task.run) if task.run else ())]
         commits = {need.reference: references.resolved(*need[1:]) for need in needs}
         facts["commits"] = {name: commit for name, commit in commits.items() if commit}
-        if run := task.run:
+        run = task.run
+        if run:
             facts |= run.name | {
                 "origin": run.origin,
                 "strength": run.strength,
