@@ -45,6 +45,7 @@ parts:
           - file: book/manual/models
           - file: book/manual/published
           - file: book/manual/tinker
+      - file: book/manual/interventions
       - file: book/manual/extending
         sections:
           - file: book/manual/removal
