@@ -1,8 +1,11 @@
 import pandas as pd
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from offtarget.benchmark import cpu
 from offtarget.benchmark.workload import Bench, answer_lengths
 from offtarget.cli import main
+from offtarget.policy.fast.cpu import Folded
 
 
 def test_the_workload_has_its_stated_size():
@@ -10,9 +13,16 @@ def test_the_workload_has_its_stated_size():
 
 
 def test_the_cpu_step_takes_the_studys_own_loop():
-    row = cpu._steps(Bench(toy=True, repeats=1), fast_path=True)
+    row = cpu.timed(Bench(toy=True, repeats=1), "cpu_step", fast_path=True)
     assert (row["tokens"], row["repeats"]) == (8, 1)
     assert row["logprob_gap"] < 1e-4
+
+
+def test_the_products_of_the_cpus_sampler_are_counted():
+    layer = torch.nn.Linear(8, 5).requires_grad_(False)
+    with FlopCounterMode(display=False, custom_mapping=cpu._COUNTED) as counter:
+        Folded()(layer, torch.ones(3, 8))
+    assert counter.get_total_flops() == 2 * 3 * 8 * 5
 
 
 def test_a_toy_run_writes_its_rows_and_keeps_other_devices(tmp_path):
