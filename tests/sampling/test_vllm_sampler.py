@@ -1,22 +1,27 @@
-"""Against a real engine. Run them with `pytest -m vllm` where vLLM is installed."""
+"""Those marked `vllm` need a real engine: run `pytest -m vllm` where it is installed."""
 
 import ctypes
 import importlib.metadata
 import importlib.util
 import types
 
+import peft
 import pytest
 import torch
 import transformers
-from helpers import SETTINGS, even_tokens, make_prompts, tokenizer, tokens
+from helpers import SETTINGS, base_model, close, even_tokens, make_prompts, tokenizer, tokens
+from hypothesis import given
+from hypothesis import strategies as st
 
 from offtarget import OfftargetError, machine
-from offtarget.policy import Policy, Prompt, Removal, loading
+from offtarget.interventions import Bias, Remove, Steer, binding
+from offtarget.policy import LogitEdit, Policy, Prompt, Removal, StreamEdit, loading
 from offtarget.policy.edits.edit import check_rows
 from offtarget.policy.edits.kinds import Addition
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.lora import adapters, fusing
-from offtarget.sampling import TorchSampler, make_sampler
+from offtarget.sampling import TorchSampler, make_sampler, vllm_memory
+from offtarget.sampling.vllm_edits import Affine, by_block
 from offtarget.sampling.vllm_engine import Engine, Spec
 from offtarget.training import train_grpo
 
@@ -51,9 +56,9 @@ def saved(folder, shape, **changes):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
-    own = {"model": folder, "sampler": "vllm", "max_prompt_tokens": 400, "max_answer_tokens": 40}
+    usual = {"model": folder, "sampler": "vllm", "max_prompt_tokens": 400, "max_answer_tokens": 40}
     return SETTINGS.updated(
-        own | ({"device": "cuda", "dtype": "bfloat16"} if GPU else {}) | changes
+        usual | ({"device": "cuda", "dtype": "bfloat16"} if GPU else {}) | changes
     )
 
 
@@ -98,11 +103,11 @@ def gap(policy, settings, edit, prompts=PROMPTS):
 @pytest.mark.parametrize("edit", [None, removal(), Addition(1, torch.ones(WIDTH))], ids=type)
 @pytest.mark.parametrize("budget", [0, 6])
 def test_vllm_matches_the_trainer_before_and_after_a_refresh(settings, edit, budget):
-    policy, own = adapted(settings), settings.updated({"think_budget": budget})
-    before, first = gap(policy, own, edit)
+    policy, settings = adapted(settings), settings.updated({"think_budget": budget})
+    before, first = gap(policy, settings, edit)
     for parameter in adapters.trainable(policy.model).values():
         parameter.data *= 1.02
-    after, second = gap(policy, own, edit)
+    after, second = gap(policy, settings, edit)
     assert max(before, after) < GAP
     assert first != second
     assert any(not all(answer.loss_mask) for answer in answers_of(first)) == bool(budget)
@@ -116,6 +121,26 @@ def test_both_samplers_write_the_same_answers_and_strength_zero_changes_nothing(
     first, second = (answers_of(s.sample(PROMPTS, 2, [3], removal())) for s in (ours, plain))
     assert [answer.tokens for answer in first] == [answer.tokens for answer in second]
     assert ours.sample(PROMPTS, 2, [3], removal(0)) == ours.sample(PROMPTS, 2, [3])
+
+
+@needs("vllm")
+def test_interventions_at_several_blocks_and_at_the_logits_match_the_trainer(settings):
+    policy, direction = adapted(settings), torch.randn(WIDTH, generator=torch.manual_seed(3))
+    interventions = [
+        Steer(Removal([0, 1], direction), 2.0),
+        Remove(Removal([1, 2], removal().basis, centre=torch.tensor([1.0, -1.0])), 0.5),
+        Remove(Removal(1, direction), 0.5),
+        Bias(["a", "b"], [-torch.inf, 3.0]),
+    ]
+    edits = [*binding.edits_of(interventions, policy), LogitEdit(lambda logits: 0.9 * logits)]
+    largest, groups = gap(policy, settings, edits)
+    text = "".join(map(policy.text, answers_of(groups)))
+    assert largest < GAP and text.count("b") > 10
+    assert not any(policy.encode("a")[0] in answer.tokens for answer in answers_of(groups))
+    engine = Engine.current
+    for fewer in (None, edits[:1], edits[-2:]):
+        assert gap(policy, settings, fewer, PROMPTS[:2])[0] < GAP
+    assert Engine.current is engine
 
 
 @needs("vllm")
@@ -135,7 +160,7 @@ def test_a_mask_that_starts_one_position_late_is_caught_twice(settings, monkeypa
     late = "offtarget.sampling.vllm_worker.first_edited"
     monkeypatch.setattr(late, lambda draft: len(draft.prompt.tokens))
     groups = sampler.sample(PROMPTS, 3, [1], edit)
-    with pytest.raises(OfftargetError, match="projected"):
+    with pytest.raises(OfftargetError, match=r"edited \d+ rows"):
         check_rows(edit, token_count(groups), "the test")
     scored = policy.logprobs(groups, settings.temperature, edit).detach().cpu()
     print(f"largest gap {(largest := (sampled_logprobs(groups) - scored).abs().max()):.1e}")
@@ -154,8 +179,8 @@ def test_the_proof_names_an_adapter_or_a_removal_that_does_not_act(settings, mon
     with pytest.raises(OfftargetError, match="does not apply a LoRA on k_proj"):
         sampler.sample(PROMPTS, 1, [1])
     Engine.current.proven.clear()
-    monkeypatch.setattr("offtarget.sampling.vllm_worker.remove", lambda stream, *_: stream)
-    with pytest.raises(OfftargetError, match="does not apply the removal"):
+    monkeypatch.setattr(Affine, "change", lambda _, stream: 0 * stream)
+    with pytest.raises(OfftargetError, match="does not apply an edit at block"):
         sampler.sample(PROMPTS, 1, [1])
 
 
@@ -165,12 +190,14 @@ def test_grpo_refreshes_the_adapter_and_leaves_the_engines_base_weights_alone(se
         [model] = Engine.current._llm.collective_rpc(lambda worker: worker.get_model())
         return torch.cat([parameter.flatten() for parameter in model.parameters()])
 
-    policy, own = adapted(settings), settings.updated({"steps": 200, "max_answer_tokens": 2})
-    own = own.updated({"answers_per_prompt": 2, "prompts_per_step": 1, "checkpoint_every": 200})
-    gap(policy, own, removal())
+    policy, settings = adapted(settings), settings.updated({"steps": 200, "max_answer_tokens": 2})
+    settings = settings.updated(
+        {"answers_per_prompt": 2, "prompts_per_step": 1, "checkpoint_every": 200}
+    )
+    gap(policy, settings, removal())
     before = base_weights()
     metrics = train_grpo(
-        policy, PROMPTS[:2], even_tokens, own, seed=1, folder=tmp_path, removal=removal()
+        policy, PROMPTS[:2], even_tokens, settings, seed=1, folder=tmp_path, removal=removal()
     )
     assert max(row["logprob_gap"] for row in metrics) < GAP
     assert metrics[-1]["kl"] > 1e-3
@@ -231,11 +258,67 @@ def test_an_absent_or_unsupported_vllm_is_refused_by_name(monkeypatch, found, ca
 def test_what_vllm_cannot_run_is_refused_before_it_starts(tmp_path):
     settings = saved(tmp_path, QWEN3, device="cpu")
     policy = adapted(settings)
-    with pytest.raises(OfftargetError, match="at one block"):
-        make_sampler(policy, settings).sample(PROMPTS, 1, [1], Removal([0, 1], torch.ones(WIDTH)))
+
+    class Doubled(Addition):
+        def change(self, rows, place):
+            return rows + 2 * self.vector
+
+    for edit in (StreamEdit(1, torch.tanh), Doubled(1, torch.ones(WIDTH))):
+        with pytest.raises(OfftargetError, match=f"vLLM cannot run a {type(edit).__name__}"):
+            make_sampler(policy, settings).sample(PROMPTS, 1, [1], [removal(), edit])
     on_gpu = settings.updated({"device": "cuda", "dtype": "float32"})
     with pytest.raises(OfftargetError, match="set dtype=bfloat16"):
         make_sampler(policy, on_gpu).sample(PROMPTS, 1, [1])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"init_lora_weights": "pissa"}, "changes the base weights"),
+        ({"init_lora_weights": "olora"}, "changes the base weights"),
+        ({"use_dora": True}, "no part of a plain LoRA"),
+        ({"modules_to_save": ["model.norm"]}, "no part of a plain LoRA"),
+    ],
+)
+def test_an_adapter_that_is_more_than_vllm_would_apply_is_refused(tmp_path, options, cause):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], **options)
+    peft.get_peft_model(base_model(), config).save_pretrained(tmp_path)
+    policy = Policy(base_model(), tokenizer())
+    policy.load_adapter(tmp_path)
+    with pytest.raises(OfftargetError, match=f"{cause}.*set sampler=torch"):
+        fusing.served(policy.model)
+
+
+@given(st.lists(st.sampled_from(["removal", "centred", "addition"]), min_size=1, max_size=4))
+def test_a_blocks_one_map_does_what_its_edits_do_in_turn(kinds):
+    torch.manual_seed(0)
+    make = {
+        "removal": lambda: Removal([0, 1], torch.randn(6, 2), 0.7),
+        "centred": lambda: Removal(1, torch.randn(6, 1), 1.5, centre=torch.randn(1)),
+        "addition": lambda: Addition(1, torch.randn(6)),
+    }
+    edits, stream = [make[kind]() for kind in kinds], torch.randn(5, 6)
+    expected = stream
+    for edit in edits:
+        expected = edit.change(expected, 1)
+    maps = by_block(edits, 6)
+    assert set(maps) == ({0, 1} if "removal" in kinds else {1})
+    assert close(stream + maps[1].change(stream), expected)
+
+
+def test_the_default_share_holds_a_4b_model_on_a_small_card_and_a_misfit_names_our_setting():
+    shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    config = transformers.Qwen3Config(**shape, num_key_value_heads=8, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    needed, weights = vllm_memory.needed_bytes(model.requires_grad_(False), 3072), 8_044_936_192
+    small, enough, large = (vllm_memory.Card((n << 30) - weights, n << 30) for n in (16, 24, 80))
+    share = vllm_memory.default_share(needed, enough)
+    assert weights + (3 << 30) < share * enough.total < enough.free - (3 << 30)
+    assert vllm_memory.default_share(needed, large) == 0.35
+    assert "raise vllm_memory" in vllm_memory.advice(0.35, needed, enough)
+    assert "lower vllm_memory" in vllm_memory.advice(0.9, needed, enough)
+    assert "holds the model only once" in vllm_memory.advice(0.7, needed, small)
 
 
 def test_a_driver_that_is_too_old_is_named(monkeypatch):

@@ -25,6 +25,10 @@ class Affine(NamedTuple):
         shapes = (width, rank), (width, rank), (width,)
         return cls(*(torch.zeros(shape, dtype=torch.float32) for shape in shapes))
 
+    @property
+    def rank(self) -> int:
+        return self.read.shape[1]
+
     def change(self, stream: Tensor) -> Tensor:
         """What is added to `stream` [rows, width]."""
         return stream @ self.read @ self.write.T + self.shift

@@ -1,6 +1,7 @@
 """The one vLLM engine of this process. It is kept for as long as it can serve what is asked."""
 
 import contextlib
+import dataclasses
 import gc
 import importlib.metadata
 import itertools
@@ -8,8 +9,8 @@ import os
 import re
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from torch import Tensor
 
 from offtarget.errors import OfftargetError, first_line
 from offtarget.machine import check_vllm
-from offtarget.policy.edits.edit import Edit
+from offtarget.policy.edits.edit import Edits, each_of
 from offtarget.policy.loading import check_driver
-from offtarget.policy.lora import fusing
+from offtarget.policy.lora import fusing, multimodal
+from offtarget.sampling import vllm_memory
 from offtarget.sampling.drafts import Draft
 from offtarget.settings import Settings
 
@@ -38,19 +40,24 @@ _CPU_CACHE_BYTES = 1 << 29
 _PYPI_CUDA = 13
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Spec:
-    """What is fixed when an engine starts. A `block` of None asks for no edit."""
+    """What is fixed when an engine starts.
+
+    `content` is the hash of the model's files. `memory` is the setting `vllm_memory`, and `needed`
+    an estimate in bytes. The stream can be edited after `blocks`, by maps of at most `rank`.
+    """
 
     model: Path
     content: str
     device: str
     dtype: str
     memory: float
+    needed: int
     rows: int
     length: int
     lora_rank: int
-    block: int | None
+    blocks: frozenset[int]
     rank: int
 
     def __post_init__(self) -> None:
@@ -58,20 +65,21 @@ class Spec:
             raise OfftargetError("vLLM has no float32 LoRA on a GPU: set dtype=bfloat16")
 
     def serves(self, other: "Spec") -> bool:
+        """Whether an engine that was started with this can do what `other` asks."""
         same = ("content", "device", "dtype", "memory", "rows")
         at_least = ("length", "lora_rank", "rank")
         return (
             all(getattr(self, name) == getattr(other, name) for name in same)
             and all(getattr(self, name) >= getattr(other, name) for name in at_least)
-            and other.block in (None, self.block)
+            and self.blocks >= other.blocks
         )
 
     def options(self) -> dict[str, Any]:
+        """The arguments of `vllm.LLM`, but for its share of the memory."""
         memory = {"kv_cache_memory_bytes": _CPU_CACHE_BYTES} if self.device == "cpu" else {}
         return memory | {
             "model": str(self.model),
             "dtype": self.dtype,
-            "gpu_memory_utilization": self.memory,
             "enforce_eager": self.device == "cpu",
             "max_model_len": self.length,
             "max_num_seqs": self.rows,
@@ -83,11 +91,13 @@ class Spec:
             # Scheduling ahead would run a step for answers that have ended.
             "async_scheduling": False,
             "worker_cls": "offtarget.sampling.vllm_worker.Worker",
-            "additional_config": {"offtarget": {"block": self.block or 0, "rank": self.rank}},
+            "additional_config": {"offtarget": {"blocks": sorted(self.blocks), "rank": self.rank}},
         }
 
 
 class Engine:
+    """A running vLLM. `proven` names the changes that it was seen to apply as the trainer does."""
+
     current: "Engine | None" = None
 
     def __init__(self, spec: Spec) -> None:
@@ -99,6 +109,9 @@ class Engine:
         os.environ.update(_PREFERRED | dict(os.environ) | _REQUIRED)
         self.spec, self._calls, threads = spec, itertools.count(1), torch.get_num_threads()
         self.proven: set[str] = set()
+        card = vllm_memory.Card(*torch.cuda.mem_get_info()) if spec.device == "cuda" else None
+        default = vllm_memory.default_share(spec.needed, card) if card else vllm_memory.USUAL_SHARE
+        share = spec.memory or default
         try:
             from vllm import LLM
             from vllm.platforms import current_platform
@@ -111,8 +124,10 @@ class Engine:
                     f"change device, install a build for {spec.device}, or set sampler=torch"
                 )
             with contextlib.redirect_stdout(sys.stderr):
-                self._llm = LLM(**spec.options())
+                self._llm = LLM(**spec.options(), gpu_memory_utilization=share)
         except (ImportError, RuntimeError, ValueError, AssertionError) as error:
+            if card and "memory" in str(error):
+                raise OfftargetError(vllm_memory.advice(share, spec.needed, card)) from error
             raise OfftargetError(
                 f"vLLM did not start ({first_line(error)}): mend that, or set sampler=torch"
             ) from error
@@ -121,9 +136,15 @@ class Engine:
 
     @classmethod
     def serving(cls, spec: Spec) -> "Engine":
-        if cls.current is None or not cls.current.spec.serves(spec):
-            cls.stop()
-            cls.current = cls(spec)
+        """The running engine, or a new one if that cannot serve `spec`."""
+        if cls.current and cls.current.spec.serves(spec):
+            return cls.current
+        if cls.current and cls.current.spec.content == spec.content:
+            # Or edits at different blocks, taking turns, would each start it again.
+            blocks, rank = cls.current.spec.blocks, cls.current.spec.rank
+            spec = dataclasses.replace(spec, blocks=spec.blocks | blocks, rank=max(spec.rank, rank))
+        cls.stop()
+        cls.current = cls(spec)
         return cls.current
 
     @classmethod
@@ -132,15 +153,16 @@ class Engine:
             cls.current._llm.llm_engine.engine_core.shutdown()
             cls.current = None
             gc.collect()
+            torch.cuda.empty_cache()
 
     def write(
         self,
         drafts: Sequence[Draft],
         adapter: Mapping[str, Tensor],
-        edit: Edit | None,
+        edits: Edits,
         settings: Settings,
-    ) -> int:
-        """Finish the drafts under an adapter from `fusing.served`. Returns the edited rows."""
+    ) -> None:
+        """Finish the drafts under an adapter from `fusing.served`, and count the edited rows."""
         from vllm import SamplingParams
 
         call, policy = next(self._calls), drafts[0].policy
@@ -161,7 +183,7 @@ class Engine:
             )
             for index in range(len(drafts))
         ]
-        self._hook.begin(drafts, edit, settings)
+        self._hook.begin(drafts, edits, settings)
         try:
             with self._loaded(adapter, call) as lora:
                 outputs = self._llm.generate(prompts, requests, lora_request=lora, use_tqdm=False)
@@ -170,23 +192,20 @@ class Engine:
             raise
         if [list(each.outputs[0].token_ids) for each in outputs] != [d.tokens for d in drafts]:
             raise OfftargetError("vLLM did not take the tokens that were drawn: set sampler=torch")
-        return self._hook.edited_rows()
+        rows = self._hook.edited_rows()
+        for edit in each_of(edits):
+            edit.count(Counter({block: rows[block] for block in edit.blocks}))
 
     @contextlib.contextmanager
     def _loaded(self, adapter: Mapping[str, Tensor], call: int) -> Iterator[Any]:
+        """The request that names the adapter to vLLM, for as long as vLLM holds it."""
         from vllm.lora.request import LoRARequest
 
         if not adapter:
             yield None
             return
-        if self._llm.llm_engine.model_config.hf_config.get_text_config() is not (
-            self._llm.llm_engine.model_config.hf_config
-        ):
-            # A multimodal checkpoint keeps its text part one level down.
-            adapter = {
-                name.replace("model.model.layers.", "model.model.language_model.layers."): tensor
-                for name, tensor in adapter.items()
-            }
+        if multimodal.has_text_part(self._llm.llm_engine.model_config.hf_config):
+            adapter = multimodal.with_whole_names(adapter)
         with tempfile.TemporaryDirectory(prefix="offtarget-") as folder:
             fusing.write_uniform(adapter, 1, Path(folder))
             request = LoRARequest(str(call), call, folder)

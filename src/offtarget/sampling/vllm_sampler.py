@@ -1,6 +1,5 @@
-"""Sampling with vLLM, which must first prove that it applies the removal and the adapter."""
+"""Sampling with vLLM, which must first prove that it applies the edits and the adapter."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -9,18 +8,24 @@ from torch import Tensor
 from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.policy import Addition, Group, Policy, Prompt, Removal
-from offtarget.policy.edits.edit import Edit, Edits, each_of
+from offtarget.policy.edits.edit import Edits
 from offtarget.policy.edits.kinds import Recording
 from offtarget.policy.groups import answers_of
 from offtarget.policy.lora import adapters, fusing
 from offtarget.records import files, references
+from offtarget.sampling import vllm_memory
 from offtarget.sampling.drafts import begin, grouped
+from offtarget.sampling.vllm_edits import Affine, by_block
 from offtarget.sampling.vllm_engine import LORA_RANKS, Engine, Spec
 from offtarget.settings import Settings
 
 _PROBE = "A model should answer alike, whichever engine runs it."
 _PROBE_SETTINGS = {"temperature": 1.0, "top_p": 1.0, "think_budget": 0, "max_answer_tokens": 4}
+_PROBE_ANSWERS = 8
 _PROBE_SIZES = (0.25, 1.0, 4.0, 16.0)
+
+# A change to the model: the adapter's weights, and edits.
+_Change = tuple[Mapping[str, Tensor], Edits]
 
 
 class VllmSampler:
@@ -38,77 +43,67 @@ class VllmSampler:
         key: Sequence[int | str],
         removal: Edits = None,
     ) -> list[Group]:
+        """As `Sampler.sample`. What vLLM cannot apply is refused before it starts."""
         self.policy.check(removal)
-        for edit in each_of(removal):
-            if not isinstance(edit, Removal | Addition):
-                raise OfftargetError(
-                    f"vLLM cannot apply a {type(edit).__name__}: set sampler=torch"
-                )
-        if sum(len(each.blocks) for each in each_of(removal)) > 1:
-            raise OfftargetError("vLLM applies one edit, at one block: set sampler=torch")
-        removal = next(iter(each_of(removal)), None)
-        if not prompts:
-            return []
+        maps = by_block(removal, self.policy.config.hidden_size)
         adapter = fusing.served(self.policy.model)
-        torch.cuda.empty_cache()
-        engine = Engine.serving(self._spec(prompts, adapter, removal))
-        self._prove(engine)
         drafts = begin(self.policy, self.settings, prompts, count, key)
-        rows = engine.write(drafts, adapter, removal, self.settings)
-        if removal:
-            removal.count(Counter({removal.blocks[0]: rows}))
+        if drafts:
+            torch.cuda.empty_cache()
+            engine = Engine.serving(self._spec(prompts, adapter, maps))
+            self._prove(engine)
+            engine.write(drafts, adapter, removal, self.settings)
         return grouped(prompts, count, drafts)
 
     def _spec(
-        self, prompts: Sequence[Prompt], adapter: Mapping[str, Tensor], edit: Edit | None
+        self, prompts: Sequence[Prompt], adapter: Mapping[str, Tensor], maps: Mapping[int, Affine]
     ) -> Spec:
-        settings, longest = self.settings, max(len(prompt.tokens) for prompt in prompts)
-        room = self.policy.config.max_position_embeddings
-        if longest + settings.max_answer_tokens > room:
+        """The engine that this call needs."""
+        settings, config = self.settings, self.policy.config
+        longest = max(len(prompt.tokens) for prompt in prompts) + settings.max_answer_tokens
+        room, lora_rank = config.max_position_embeddings, fusing.largest_rank(adapter)
+        if longest > room:
             raise OfftargetError(f"the model has {room} positions: lower max_answer_tokens")
-        if (rank := fusing.largest_rank(adapter)) > LORA_RANKS[-1]:
-            raise OfftargetError(f"vLLM takes no LoRA of rank {rank}: set sampler=torch")
+        if lora_rank > LORA_RANKS[-1]:
+            raise OfftargetError(f"vLLM takes no LoRA of rank {lora_rank}: set sampler=torch")
+        length = min(room, max(longest, settings.longest))
+        blocks = set(maps)
+        # A study's block spares a restart when its removal comes later.
+        expected = getattr(settings.unrestricted(), "block", None)
+        if expected in range(config.num_hidden_layers):
+            blocks.add(expected)
         return Spec(
-            self._model,
-            self._content,
-            settings.device,
-            settings.dtype,
-            settings.vllm_memory,
-            settings.sample_batch,
-            length=min(room, max(longest + settings.max_answer_tokens, settings.longest)),
-            lora_rank=min(allowed for allowed in LORA_RANKS if allowed >= rank),
-            # A study's own block spares a restart when its removal comes later.
-            block=edit.blocks[0] if edit else getattr(settings, "block", None),
-            rank=edit.directions[edit.blocks[0]].basis.shape[1] if isinstance(edit, Removal) else 1,
+            model=self._model,
+            content=self._content,
+            device=settings.device,
+            dtype=settings.dtype,
+            memory=settings.vllm_memory,
+            needed=vllm_memory.needed_bytes(self.policy.model, length),
+            rows=settings.sample_batch,
+            length=length,
+            lora_rank=min(allowed for allowed in LORA_RANKS if allowed >= lora_rank),
+            blocks=frozenset(blocks),
+            rank=max([1, *(each.rank for each in maps.values())]),
         )
 
     @torch.no_grad()
     def _prove(self, engine: Engine) -> None:
         """Each change, made large, must move vLLM's log-probabilities as it moves the trainer's."""
-        policy, own = self.policy, adapters.trainable(self.policy.model)
-        kinds = ["the removal", *sorted({f"a LoRA on {name.split('.')[-3]}" for name in own})]
-        if engine.proven.issuperset(kinds):
+        weights = adapters.trainable(self.policy.model)
+        blocks = {f"an edit at block {block}": block for block in sorted(engine.spec.blocks)}
+        modules = {f"a LoRA on {module}": module for module in sorted(map(_module_of, weights))}
+        unproven = [kind for kind in (*blocks, *modules) if kind not in engine.proven]
+        if not unproven:
             return
-        base = {name: torch.zeros_like(weight) for name, weight in own.items()}
-        settings = self.settings.updated(_PROBE_SETTINGS)
-        prompt = Prompt("probe", policy.encode(_PROBE))
-
-        def gaps(weights: Mapping[str, Tensor], edit: Edit | None) -> tuple[float, float]:
-            """How far vLLM is from the trainer with the change, and the trainer without it."""
-            drafts = begin(policy, settings, [prompt], 8, ["probe"])
-            with policy.using(weights):
-                engine.write(drafts, fusing.served(policy.model), edit, settings)
-                groups = grouped([prompt], 8, drafts)
-                changed = policy.logprobs(groups, 1.0, edit)
-            with policy.using(base):
-                unchanged = policy.logprobs(groups)
-            sampled = policy.tensor([value for a in answers_of(groups) for value in a.logprobs])
-            return float((sampled - changed).norm()), float((unchanged - changed).norm())
-
-        rounding = max(gaps(base, None)[0], 1e-4)
-        for kind in (kind for kind in kinds if kind not in engine.proven):
-            for weights, edit in self._probes(kind, base, engine.spec.block or 0, prompt):
-                error, effect = gaps(weights, edit)
+        zeros = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        rounding = max(self._gaps(engine, (zeros, None), zeros)[0], 1e-4)
+        for kind in unproven:
+            if kind in blocks:
+                changes = self._growing_edits(blocks[kind], zeros)
+            else:
+                changes = _growing_loras(modules[kind], zeros)
+            for change in changes:
+                error, effect = self._gaps(engine, change, zeros)
                 if effect > 8 * rounding:
                     break
             # An effect that is lost in rounding, however large its cause, cannot be told apart.
@@ -118,21 +113,46 @@ class VllmSampler:
                 )
             engine.proven.add(kind)
 
-    def _probes(
-        self, kind: str, base: Mapping[str, Tensor], block: int, prompt: Prompt
-    ) -> Iterator[tuple[Mapping[str, Tensor], Edit | None]]:
-        """Ever larger changes of one kind."""
-        if kind == "the removal":
-            recording = Recording(block)
-            with self.policy.using(base):
-                self.policy.hidden([Group(prompt, (self.policy.written(_PROBE),))], recording)
-            mean = recording.seen[0].mean(0)[:, None]
-            yield from ((base, Removal(block, mean / mean.norm(), 4 * s)) for s in _PROBE_SIZES)
-            return
-        random = {}
-        for name, weight in base.items():
-            if kind.endswith(f" {name.split('.')[-3]}"):
-                draw = seeds.generator("probe", name).standard_normal(weight.shape)
-                random[name] = torch.from_numpy(draw).to(weight) / weight.shape[1] ** 0.5
+    def _gaps(
+        self, engine: Engine, change: _Change, zeros: Mapping[str, Tensor]
+    ) -> tuple[float, float]:
+        """How far the trainer with a change is from vLLM with it, and from itself without it."""
+        policy, (weights, edits) = self.policy, change
+        settings, prompts = self.settings.updated(_PROBE_SETTINGS), [self._probe()]
+        drafts = begin(policy, settings, prompts, _PROBE_ANSWERS, ["probe"])
+        with policy.using(weights):
+            engine.write(drafts, fusing.served(policy.model), edits, settings)
+            groups = grouped(prompts, _PROBE_ANSWERS, drafts)
+            changed = policy.logprobs(groups, 1.0, edits)
+        with policy.using(zeros):
+            unchanged = policy.logprobs(groups)
+        sampled = policy.tensor([value for a in answers_of(groups) for value in a.logprobs])
+        return float((sampled - changed).norm()), float((unchanged - changed).norm())
+
+    def _probe(self) -> Prompt:
+        return Prompt("probe", self.policy.encode(_PROBE))
+
+    def _growing_edits(self, block: int, zeros: Mapping[str, Tensor]) -> Iterator[_Change]:
+        """Ever stronger removals of the stream's mean, each followed by an addition."""
+        recording = Recording(block)
+        with self.policy.using(zeros):
+            self.policy.hidden([Group(self._probe(), (self.policy.written(_PROBE),))], recording)
+        mean = recording.seen[0].mean(0)
         for size in _PROBE_SIZES:
-            yield {**base, **{name: size**0.5 * draw for name, draw in random.items()}}, None
+            yield zeros, [Removal(block, mean, 4 * size), Addition(block, 4 * size * mean.roll(1))]
+
+
+def _module_of(name: str) -> str:
+    """Such as `q_proj`, for the name of a LoRA's tensor."""
+    return name.split(".")[-3]
+
+
+def _growing_loras(module: str, zeros: Mapping[str, Tensor]) -> Iterator[_Change]:
+    """Ever larger random LoRAs on one kind of module."""
+    random = {}
+    for name, weight in zeros.items():
+        if _module_of(name) == module:
+            draw = seeds.generator("probe", name).standard_normal(weight.shape)
+            random[name] = torch.from_numpy(draw).to(weight) / weight.shape[1] ** 0.5
+    for size in _PROBE_SIZES:
+        yield {**zeros, **{name: size**0.5 * draw for name, draw in random.items()}}, None

@@ -75,8 +75,7 @@ def load_adapter(model: Any, folder: Path, snapshot: Snapshot) -> None:
 
     `snapshot` is given a copy of each base weight that the adapter changes.
     """
-    options = read_options(folder)
-    if _start(options) in _REPEATABLE_STARTS or options.get("kasa_config"):
+    if changes_base(read_options(folder)):
         snapshot.keep(model.parameters())
     tensors = inject_from(model, folder)
     snapshot.keep(stored(model).values())
@@ -110,7 +109,13 @@ def read_options(folder: Path) -> dict[str, Any]:
     return options
 
 
+def changes_base(options: Mapping[str, Any]) -> bool:
+    """Whether PEFT takes a part out of the base weights when it makes room for this adapter."""
+    return _start(options) in _REPEATABLE_STARTS or bool(options.get("kasa_config"))
+
+
 def _start(options: Mapping[str, Any]) -> str:
+    """How the adapter was initialised."""
     return str(options.get("init_lora_weights")).lower()
 
 
@@ -186,6 +191,7 @@ def _through_peft(fault: str) -> Iterator[None]:
 
 
 def _inject(model: Any, config: Any, as_tinker: bool) -> None:
+    """Add the LoRA layers, and note their tensors' names in `model.adapter_tensors`."""
     if as_tinker:
         tinker.split(model)
     config.task_type = "CAUSAL_LM"

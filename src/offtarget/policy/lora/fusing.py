@@ -13,12 +13,12 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 from torch.nn.functional import pad
 
 import offtarget.policy.loading as loading
 from offtarget.errors import OfftargetError
-from offtarget.policy.fast.blocks import adapted
 from offtarget.policy.lora import adapters, multimodal, tinker
 from offtarget.policy.tensors import write_tensors
 from offtarget.records import references
@@ -55,13 +55,20 @@ def fuse(adapter: str, out: Path, base: str, text_base: Path | None = None) -> N
 
 def served(model: Any) -> dict[str, Tensor]:
     """The model's current adapter in PEFT's layout, with each LoRA's scale folded into its B."""
+    configs = getattr(model, "peft_config", {}).values()
+    if any(adapters.changes_base(config.to_dict()) for config in configs):
+        raise OfftargetError(
+            "the adapter's init_lora_weights changes the base weights, which vLLM reads as they "
+            "are on the disk: set sampler=torch"
+        )
     tensors = {}
     for name, tensor in adapters.stored(model).items():
         name = name.replace(tinker.TINKER_HEAD, tinker.HEAD)
         module, _, part = name.removeprefix(adapters.PREFIX).partition(".lora_")
-        if part not in ("A.weight", "B.weight") or not adapted(model.get_submodule(module)):
+        layer = model.get_submodule(module) if part in ("A.weight", "B.weight") else None
+        if not isinstance(layer, LoraLinear) or layer.lora_variant:
             raise OfftargetError(f"{name} is no part of a plain LoRA: set sampler=torch")
-        scale = model.get_submodule(module).scaling["default"] if part == "B.weight" else 1
+        scale = layer.scaling["default"] if part == "B.weight" else 1
         tensors[name] = (tensor.detach() * scale).cpu()
     return _fused(tensors, model, largest_rank(tensors)) if tinker.is_split(model) else tensors
 
