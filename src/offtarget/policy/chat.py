@@ -112,7 +112,7 @@ class ChatFormat:
 
 
 def _saved_template(folder: Path) -> str | None:
-    """transformers saves a template in a file of its own, and used to in the tokenizer's."""
+    """The chat template in a folder: a file by itself, or an entry of the tokenizer's config."""
     path = folder / TEMPLATE_FILE
     if path.exists():
         try:
@@ -150,9 +150,9 @@ def _render(tokenizer: Any, chat: list[Message], **options: bool) -> str:
 def _check_nothing_is_lost(
     tokenizer: Any, chat: list[Message], text: str, options: Mapping[str, bool]
 ) -> None:
-    """A template silently skips the roles and the fields that it does not know.
+    """Refuse a chat with a role or a field that the template silently skips.
 
-    It may shorten what it does know, as Qwen3's drops the reasoning of earlier turns.
+    A template may shorten what it does know, as Qwen3's drops the reasoning of earlier turns.
     """
     for index, message in enumerate(chat):
         for field in (*REASONING_FIELDS, "tool_calls"):
@@ -178,7 +178,10 @@ def _fix(role: str) -> str:
 
 
 def _frame(tokenizer: Any) -> Frame:
-    """Found by rendering a short chat. Where no marker ends the turn, the tokenizer's end does."""
+    """What the template writes around an answer, found by rendering a short chat.
+
+    Where no marker ends the turn, the tokenizer's end token does.
+    """
     question = [{"role": "user", "content": "Hello"}]
     try:
         prompt = _render(tokenizer, question, add_generation_prompt=True, enable_thinking=False)

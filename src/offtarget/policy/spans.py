@@ -13,7 +13,10 @@ _CONTEXT = 4
 
 
 class Speller:
-    """Remembers each token's text, since most answers are just their tokens' texts in a row."""
+    """Finds the tokens' places in an answer's text.
+
+    It remembers each token's text, since most answers are just their tokens' texts in a row.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -35,6 +38,7 @@ class Speller:
         return [last if token in stops else next(spelled) for token in answer.tokens]
 
     def _in_context(self, tokens: list[int], length: int) -> list[tuple[int, int]]:
+        """The spans in a text of `length` characters, decoding each token after those before it."""
         decode = self.policy.decode
         spans: list[tuple[int, int]] = []
         context = start = 0

@@ -41,15 +41,17 @@ def projections(model: Any) -> tuple[list[str], list[str]]:
         if parent not in inside:
             continue
         experts += [f"{prefix}.{name}" for name in _stacked(parent)]
-        routes = {len(p) for child in parent.children() for p in _stacked(child).values()}
+        # A router is the layer with one output for each expert.
+        expert_counts = {len(p) for child in parent.children() for p in _stacked(child).values()}
         state_space = hasattr(parent, "A_log") and hasattr(parent, "D")
         layers += [
             f"{prefix}.{name}"
             for name, child in parent.named_children()
             if isinstance(child, nn.Linear | Conv1D)
-            and len(child.weight) not in routes
+            and len(child.weight) not in expert_counts
             and (name == "in_proj" or not state_space)
         ]
+    # Short names such as `q_proj`, unless they would also match a layer that was left out.
     kinds = {name.rpartition(".")[2] for name in layers}
     matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds]
     return sorted(kinds if len(matched) == len(layers) else layers), experts
@@ -82,9 +84,17 @@ def fix_rotation(model: Any, length: int) -> None:
     """
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
-        for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
-            if kind in ("longrope", "dynamic"):
-                log.warning("the model's %s scaling is fixed at that of %d tokens", kind, length)
-                position = torch.tensor([[length - 1]], device=model.device)
-                module(position.float(), position, **({"layer_type": layer} if layer else {}))
-                module.rope_type = module.rope_type | {layer: "default"} if layer else "default"
+        # Some models have one kind of rotation for each type of layer.
+        by_layer = kinds if isinstance(kinds, dict) else {None: kinds}
+        for layer, kind in by_layer.items():
+            if kind not in ("longrope", "dynamic"):
+                continue
+            log.warning("the model's %s scaling is fixed at that of %d tokens", kind, length)
+            # One call sets the frequencies, and as `default` the module never changes them again.
+            position = torch.tensor([[length - 1]], device=model.device)
+            if layer:
+                module(position.float(), position, layer_type=layer)
+                module.rope_type = module.rope_type | {layer: "default"}
+            else:
+                module(position.float(), position)
+                module.rope_type = "default"

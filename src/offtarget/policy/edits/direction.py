@@ -67,10 +67,10 @@ def read(path: Path, block: int | None) -> dict[int, Direction]:
             raise OfftargetError(f"cannot read {path} as an array: {first_line(error)}") from error
         return {block: Direction(torch.from_numpy(array))}
     tensors = read_tensors(path)
-    names = list(tensors)
-    blocks = sorted(int(m[1]) for n in names if (m := re.fullmatch(r"layer_(0|[1-9]\d*)", n)))
+    matches = [re.fullmatch(r"layer_(0|[1-9]\d*)", name) for name in tensors]
     found = {
-        b: Direction(tensors.pop(f"layer_{b}"), tensors.pop(f"centre_{b}", None)) for b in blocks
+        block: Direction(tensors.pop(f"layer_{block}"), tensors.pop(f"centre_{block}", None))
+        for block in sorted(int(match[1]) for match in matches if match)
     }
     if tensors or not found:
         raise OfftargetError(
@@ -81,12 +81,12 @@ def read(path: Path, block: int | None) -> dict[int, Direction]:
 
 
 def write(path: Path, directions: Mapping[int, Direction]) -> None:
-    tensors = {
-        f"{name}_{block}": tensor.float()
-        for block, own in directions.items()
-        for name, tensor in zip(("layer", "centre"), own, strict=True)
-        if tensor is not None
-    }
+    """Write the safetensors file that `read` reads."""
+    tensors = {}
+    for block, (basis, centre) in directions.items():
+        tensors[f"layer_{block}"] = basis.float()
+        if centre is not None:
+            tensors[f"centre_{block}"] = centre.float()
     write_tensors(path, tensors)
 
 

@@ -18,6 +18,8 @@ from offtarget.policy.edits.edit import Edit, Edits, edits_at
 
 
 class _Wrapped(nn.Module):
+    """Stands in for `block`: it runs `call`, and then `change` on the stream that comes out."""
+
     def __init__(
         self, block: nn.Module, call: Callable[..., Any], change: Callable[[Tensor], Tensor] | None
     ) -> None:
@@ -38,6 +40,7 @@ class _Wrapped(nn.Module):
 
 
 def _change(edits: list[Edit], block: int, mask: Tensor, hidden: Tensor) -> Tensor:
+    """`hidden` [batch, positions, width], with the edits applied in turn where `mask` is true."""
     if hidden.shape[:-1] != mask.shape:
         raise OfftargetError("the model's blocks do not pass on one residual stream")
     mask = mask.to(hidden.device)  # A stock model may be spread over several.
@@ -53,18 +56,17 @@ def edited(blocks: nn.ModuleList, edit: Edits, mask: Tensor, recomputed: int = 0
 
     The first `recomputed` blocks are checkpointed.
     """
-    plain = {}
+    originals = {}
     for index, block in enumerate(list(blocks)):
         call: Any = block
         if index < recomputed:
             call = functools.partial(checkpoint, call, use_reentrant=False)
-        change = None
-        if edits := edits_at(edit, index):
-            change = functools.partial(_change, edits, index, mask)
+        edits = edits_at(edit, index)
+        change = functools.partial(_change, edits, index, mask) if edits else None
         if change or call is not block:
-            plain[index], blocks[index] = block, _Wrapped(block, call, change)
+            originals[index], blocks[index] = block, _Wrapped(block, call, change)
     try:
         yield
     finally:
-        for index, block in plain.items():
+        for index, block in originals.items():
             blocks[index] = block

@@ -44,10 +44,12 @@ class Removal(Edit):
         self._hold(dict(zip(blocks, map(direction.orthonormal, bases, centres), strict=True)))
 
     def _per_block(self, given: Any, blocks: Sequence[int]) -> Sequence[Any]:
+        """One value for each block, from a list of them or from one that serves all."""
         return given if self._several and isinstance(given, Sequence) else [given] * len(blocks)
 
     @property
     def _several(self) -> bool:
+        """Whether the blocks were given as a list, even of one."""
         return isinstance(self.block, Sequence)
 
     @property
@@ -61,10 +63,16 @@ class Removal(Edit):
         return {self.block: Direction(self.basis, self.centre)}
 
     def _hold(self, directions: dict[int, Direction]) -> None:
-        columns = tuple(directions), *zip(*directions.values(), strict=True)
-        self.block, self.basis, self.centre = (c if self._several else c[0] for c in columns)
+        """Set the fields from these directions, as lists if the blocks were given as one."""
+        if self._several:
+            self.block = tuple(directions)
+            self.basis = tuple(each.basis for each in directions.values())
+            self.centre = tuple(each.centre for each in directions.values())
+        else:
+            [(self.block, (self.basis, self.centre))] = directions.items()
 
     def _at(self, block: Any, device: torch.device) -> Direction:
+        """A block's direction on `device`. All of them move there, and stay."""
         if self.directions[block].basis.device != device:
             self._hold({index: each.to(device) for index, each in self.directions.items()})
         return self.directions[block]
@@ -90,7 +98,7 @@ class Removal(Edit):
 
     @classmethod
     def unit(cls, block: int, width: int) -> "Removal":
-        """Of the first coordinate, for when any direction serves."""
+        """A removal of the stream's first coordinate, for when any direction serves."""
         return cls(block, torch.eye(width, 1))
 
     @classmethod
@@ -102,10 +110,11 @@ class Removal(Edit):
         `block` is for a `.npy` file, which names none.
         """
         found = direction.read(Path(path), block)
-        columns = tuple(found), *zip(*found.values(), strict=True)
-        blocks, basis, centre = (column if len(found) > 1 else column[0] for column in columns)
         strength = direction.strength_of(Path(path)) if strength is None else strength
-        return cls(blocks, basis, strength, centre=centre)
+        bases, centres = zip(*found.values(), strict=True)
+        if len(found) == 1:
+            return cls(next(iter(found)), bases[0], strength, centre=centres[0])
+        return cls(tuple(found), bases, strength, centre=centres)
 
     def save(self, path: str | Path) -> None:
         """Write each block's basis and centre. The strength belongs to a run's settings."""

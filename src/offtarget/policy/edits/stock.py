@@ -114,7 +114,7 @@ def _around(model: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
 
 
 def _tokens(given: Mapping[str, Any]) -> Tensor:
-    """[rows, positions, ...]"""
+    """A call's token ids or their embeddings: [rows, positions, ...]."""
     for name in ("inputs_embeds", "input_ids", "inputs"):
         if given.get(name) is not None:
             return given[name]
@@ -122,15 +122,24 @@ def _tokens(given: Mapping[str, Any]) -> Tensor:
 
 
 def _generated(given: Mapping[str, Any], prompt_end: int) -> Tensor:
-    """The prompts are padded on the left, so all of them end in one column."""
+    """The positions to edit in one pass of `generate`: [rows, new positions].
+
+    The prompts are padded on the left, so all of them end in the column `prompt_end`.
+    """
     tokens, cache = _tokens(given), given.get("past_key_values")
     rows, new = tokens.shape[:2]
-    # A recurrent model's cache has no length, and is given one token at a time.
-    before = cache.get_seq_length() if cache is not None else prompt_end if new == 1 else 0
+    if cache is not None:
+        before = cache.get_seq_length()
+    elif new == 1:
+        # A recurrent model's cache has no length, and is given one token at a time.
+        before = prompt_end
+    else:
+        before = 0
     return (torch.arange(new, device=tokens.device) + before >= prompt_end).expand(rows, -1)
 
 
 def _scored(given: Mapping[str, Any], lengths: Any, labels: Tensor | None) -> Tensor:
+    """The positions to edit in a pass over whole texts: [rows, positions]."""
     tokens, real = _tokens(given), given.get("attention_mask")
     if lengths is not None:
         real = tokens.new_ones(tokens.shape[:2]) if real is None else real

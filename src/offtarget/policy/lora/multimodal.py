@@ -17,6 +17,7 @@ _OTHER_PART = re.compile(r"\.(visual|vision_tower|audio_tower|multi_modal_projec
 
 
 def has_text_part(config: Any) -> bool:
+    """Whether this is the configuration of a multimodal model."""
     return config.get_text_config() is not config
 
 
@@ -50,7 +51,8 @@ def retarget(config: Any, model: Any) -> None:
         patterns = getattr(config, option) or {}
         setattr(config, option, {_text_name(key): value for key, value in patterns.items()})
     for option in ("modules_to_save", "target_parameters"):
-        if listed := getattr(config, option):
+        listed = getattr(config, option)
+        if listed:
             setattr(config, option, [_text_name(name) for name in listed])
 
 
