@@ -103,7 +103,7 @@ class Settings:
     think_cue: str = "The answer is"
     sample_batch: int = bounded(256, 1, keyed=False)
     sampler: Literal["torch", "vllm"] = rounding("torch")
-    vllm_memory: float = bounded(0.35, 0.01, 0.95, keyed=False)
+    vllm_memory: float = bounded(0.0, 0, 0.95, keyed=False)
 
     lora_rank: int = bounded(32, 1)
     lora_alpha: int = bounded(32, 1)
