@@ -25,6 +25,7 @@ from helpers import (
 from safetensors.torch import load_file, save_file
 
 from offtarget import OfftargetError
+from offtarget.identity import digest
 from offtarget.policy import Answer, Group, Removal, removing
 from offtarget.policy.edits.edit import check_rows
 from offtarget.policy.edits.kinds import Addition
@@ -102,7 +103,7 @@ def test_a_run_with_several_blocks_knows_its_centres(tmp_path):
 def test_blocks_and_centres_survive_their_file(tmp_path):
     several().save(path := tmp_path / "q")
     assert set(load_file(path)) == {"layer_0", "layer_1", "layer_2", "centre_0", "centre_2"}
-    assert Removal.load(path, 0.8).description() == several().description()
+    assert digest(Removal.load(path, 0.8)) == digest(several())
     Removal(range(3), torch.ones(WIDTH)).save(path)
     assert Removal.load(path).blocks == (0, 1, 2)
     save_file({"layer_1": torch.ones(WIDTH), "centre_2": torch.ones(1)}, path)
