@@ -47,6 +47,9 @@ def build(
     folders = [job.folder.path for job in plan.jobs if job.folder]
     collect(out, folders, [point.experiment.id for point in on_top.values()])
     grids.write(made, results)
+    if plan.study_copy:
+        scripts = [plan.study_copy.write(out, point.experiment) for point in made]
+        print(reporting.copied(scripts[0], plan.study_copy.left_out), file=sys.stderr)
     lines, every_failure = [], []
     for point in on_top.values():
         failed = reporting.report_checks(point.experiment.study, results)

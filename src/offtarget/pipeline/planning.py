@@ -13,6 +13,8 @@ from offtarget.experiment.arms import Run
 from offtarget.experiment.study import RUN
 from offtarget.experiment.tasks import Task
 from offtarget.pipeline.execute import Job
+from offtarget.pipeline.study_copy import StudyCopy
+from offtarget.records import prompts
 from offtarget.records.files import Row
 from offtarget.settings import MINIATURE
 
@@ -47,6 +49,7 @@ class Plan:
 
     def __init__(self) -> None:
         self.points: list[Point] = []
+        self.study_copy: StudyCopy | None = None
         self._jobs: dict[str, Job] = {}
 
     @property
@@ -57,13 +60,18 @@ class Plan:
     @classmethod
     def of(cls, asked: Asked) -> "Plan":
         plan = cls()
-        for name, study in _studies(asked).items():
+        with prompts.recording() as reading:
+            studies = _studies(asked)
+        for name, study in studies.items():
             changes = {k: v for k, v in asked.changes.items() if k in study.setting_names}
             profile = _profile(study, asked) if asked.profile is None else asked.profile
             for varied in _grid_values(study, asked):
                 experiment = Experiment(study, profile, asked.out, **changes | varied)
                 typed = {setting: getattr(experiment.settings, setting) for setting in varied}
                 plan.add(name, experiment, _runs(experiment, asked), typed)
+        if asked.study and asked.study.endswith(".py"):
+            experiments = [point.experiment for point in plan.points]
+            plan.study_copy = StudyCopy.of(Path(asked.study), reading, experiments)
         return plan
 
     def add(self, name: str, experiment: Experiment, chosen: Sequence[Run], values: Row) -> None:

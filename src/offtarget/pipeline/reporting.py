@@ -26,6 +26,14 @@ def what_is_asked(plan: Plan) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+def copied(script: Path, left_out: Sequence[str]) -> str:
+    """Where the copy of a user's study is, and which of the files that it names are not in it."""
+    line = f"The study is copied beside {script}, which makes these runs again."
+    if left_out:
+        line += f" It lacks {', '.join(left_out)}: list in FILES those that are no secret."
+    return line
+
+
 def report_checks(study: Study, results: Path) -> list[str]:
     """Store the checks, and say how they came out and what was left out. Returns the failed."""
     record = read_record(results / f"{study.name}.json")

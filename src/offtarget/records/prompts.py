@@ -1,11 +1,13 @@
 """A user's prompts: a list of texts, chats or rows, or a text, CSV, JSON Lines or Parquet file."""
 
+import contextlib
 import csv
 import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,28 @@ class Fields(dict[str, Any]):
             return default
 
 
+@dataclass
+class Reading:
+    """The `files` that prompts were read from, and the `texts` of each list that was given."""
+
+    files: list[Path] = field(default_factory=list)
+    texts: list[list[str]] = field(default_factory=list)
+
+
+_reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Reading]:
+    """Note the prompts that are read in this block, so that they can be copied with a study."""
+    reading = Reading()
+    token = _reading.set(reading)
+    try:
+        yield reading
+    finally:
+        _reading.reset(token)
+
+
 def read_prompts(given: Any, what: str) -> list[GivenPrompt]:
     """Check and read a list or a file of prompts. `what` names them in errors, as in "probes"."""
     if isinstance(given, str | os.PathLike):
@@ -59,6 +83,11 @@ def read_prompts(given: Any, what: str) -> list[GivenPrompt]:
     if not prompts:
         where = f" in {given}" if isinstance(given, str | os.PathLike) else ""
         raise OfftargetError(f"{what}: there are no prompts{where}")
+    reading = _reading.get()
+    if reading is not None and isinstance(given, str | os.PathLike):
+        reading.files.append(Path(given))
+    elif reading is not None:
+        reading.texts.append([prompt.text for prompt in prompts])
     return prompts
 
 
