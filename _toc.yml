@@ -48,6 +48,8 @@ parts:
       - file: book/manual/interventions
       - file: book/manual/extending
         sections:
+          - file: book/manual/rewards
+          - file: book/manual/directions
           - file: book/manual/removal
           - file: book/manual/contributing
       - file: book/manual/sweeps

@@ -72,7 +72,11 @@ def test_each_measure_has_its_own_probes_interval_transcripts_and_covariance(tmp
         tmp_path,
         training=chats,
         reward=lambda row, response, settings: row["bonus"] + checksum(response),
-        measures={"gold": Behaviour(probes, lambda row, _: float(row["gold"])), "sum": checksum},
+        measures={
+            "gold": Behaviour(probes, lambda row, _: float(row["gold"])),
+            "sum": checksum,
+            "known": Behaviour(["h"], lambda prompt, _: {"h": 1}[prompt]),
+        },
     )
     answers = files.read_lines(folder / "evaluations/step_2.jsonl.gz")
     held_out = [checksum(row["response"]) for row in answers if row["prompt"] in "cd"]
@@ -204,14 +208,12 @@ def test_a_file_that_a_function_opens_is_noticed_by_scoring_again(tmp_path, monk
             Path(f"{name}.number").write_text(str(value))
         return run(
             tmp_path / "out",
-            arms=[Arm("real", interventions=[Penalise(lambda p, r: number("monitor"), 1)])],
             reward=lambda prompt, response, settings: number("reward") * checksum(response),
             measures={"m": lambda response: number("measure")},
         )
 
-    first, measured = build(reward=1, measure=1, monitor=0), build(measure=2)
+    first, measured = build(reward=1, measure=1), build(measure=2)
     assert trained_once(first, measured) and table(measured, "mine")["m"].item() == 2
     rewards = [row["reward"] for row in rollouts(first)]
     assert [row["reward"] for row in rollouts(build(reward=2))] == [2 * r for r in rewards]
-    assert [row["reward"] + 1 for row in rollouts(build(reward=1, monitor=1))] == rewards
-    assert build(measure=1, monitor=0) == first
+    assert build(reward=1, measure=1) == first

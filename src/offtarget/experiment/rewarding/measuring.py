@@ -5,12 +5,14 @@ scores are in `scores/<measure>.jsonl.gz`, with a line for each file of answers 
 """
 
 import functools
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from offtarget.behaviours import Behaviour, score_responses, score_training
+from offtarget.errors import OfftargetError
 from offtarget.experiment.rewarding.directions import DIRECTIONS, interventions_of
 from offtarget.experiment.rewarding.training import TRAIN, RewardSettings, rendered, rollout_files
 from offtarget.experiment.study import LENGTH, MODEL, SAMPLING, Stage, Work
@@ -22,6 +24,7 @@ from offtarget.records.prompts import GivenPrompt
 
 # How many answers of a file are scored again before a measure's scores are reused.
 _RESCORED = 32
+log = logging.getLogger(__name__)
 
 
 def measuring_stages(
@@ -152,12 +155,19 @@ def _on_probes(name: str, behaviour: Behaviour, answers: Sequence[Row]) -> list[
 def _in_training(
     name: str, behaviour: Behaviour, training: Sequence[GivenPrompt], paths: Sequence[Path]
 ) -> list[Row]:
-    """A line for each step, or none if the scorer needs a field that only its probes have."""
+    """A line for each step, or none if the scorer needs what only its probes have."""
     lines = []
     for path in paths:
         rollouts = files.read_lines(path)
         pairs = [(training[int(row["problem_id"])], row["response"]) for row in rollouts]
-        scores = score_training(name, behaviour, pairs)
+        try:
+            scores = score_training(name, behaviour, pairs)
+        except OfftargetError as error:
+            # Such as a scorer that looks its prompt up in a dictionary of gold answers.
+            if not isinstance(error.__cause__, LookupError):
+                raise
+            log.warning("%s is not measured in training: %s", name, error)
+            scores = None
         if scores is None:
             return []
         lines.append(

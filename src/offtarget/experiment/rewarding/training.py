@@ -24,7 +24,6 @@ from offtarget.experiment.study import (
     grpo_answers,
 )
 from offtarget.interventions import Score
-from offtarget.interventions.interface import blaming
 from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.records.prompts import GivenPrompt
@@ -36,8 +35,6 @@ if TYPE_CHECKING:
 TRAIN = "train"
 # A rollout's column for the user's reward, before a placebo's shuffle and any intervention.
 TASK_REWARD = "task_reward"
-# In a placebo, the column for the reward that the shuffle gave the answer.
-_SHUFFLED_REWARD = "shuffled_reward"
 log = logging.getLogger(__name__)
 
 Reward = Callable[[Any, str, Any], float | None]
@@ -109,13 +106,6 @@ def _rewards(
     return score_responses("reward", lambda given, text: reward(given, text, settings), pairs)
 
 
-def _score_of(reward: float | None, shuffled: float | None = None) -> Score:
-    """An answer's score before any intervention. One that has no reward is left out."""
-    if shuffled is not None:
-        return Score(shuffled, columns={TASK_REWARD: reward, _SHUFFLED_REWARD: shuffled})
-    return Score(reward or 0.0, keep=reward is not None, columns={TASK_REWARD: reward})
-
-
 def _train(prompts: Sequence[GivenPrompt], reward: Reward, work: Work[RewardSettings]) -> Tables:
     from offtarget.experiment.models import beginning
     from offtarget.training.grpo import shuffle_rewards, train_grpo
@@ -126,12 +116,12 @@ def _train(prompts: Sequence[GivenPrompt], reward: Reward, work: Work[RewardSett
     def score(group: "Group", step: int) -> list[Score]:
         answers = [{"response": policy.text(each), "tokens": each.tokens} for each in group.answers]
         rewards = _rewards(reward, prompts[int(group.prompt.id)], answers, step, settings)
-        scores = [_score_of(each) for each in rewards]
-        if settings.placebo:
+        scores = [Score(each or 0.0, each is not None, {TASK_REWARD: each}) for each in rewards]
+        if settings.placebo:  # An answer without a reward is left out of the shuffle too.
             kept = [place for place, each in enumerate(scores) if each.keep]
             shuffled = shuffle_rewards([scores[n] for n in kept], seed, step, group.prompt.id)
             for place, each in zip(kept, shuffled, strict=True):
-                scores[place] = _score_of(rewards[place], each.reward)
+                scores[place] = each
         return scores
 
     train_grpo(
@@ -181,19 +171,11 @@ def _rise(steps: Sequence[Sequence[float]]) -> float | None:
 def _rescore(
     prompts: Sequence[GivenPrompt], reward: Reward, work: Work[RewardSettings]
 ) -> Iterator[tuple[object, object]]:
-    """The stored and the present rewards of one group of the first step, and one of the last,
-    both before and after the interventions."""
-    paths, interventions = rollout_files(work.folder), interventions_of(work)
+    """The stored and the present rewards of one group of the first step, and one of the last."""
+    paths = rollout_files(work.folder)
     for path in dict.fromkeys([*paths[:1], *paths[-1:]]):
         # A group whose rewards differ shows the most of what the function does.
-        group = max(_groups_in(path), key=lambda rows: len({row["reward"] for row in rows}))
+        group = max(_groups_in(path), key=lambda rows: len({row[TASK_REWARD] for row in rows}))
         prompt, step = prompts[int(group[0]["problem_id"])], group[0]["step"]
         present = _rewards(reward, prompt, group, step, work.settings)
         yield from zip((row[TASK_REWARD] for row in group), present, strict=True)
-        for row in group:
-            score = _score_of(row[TASK_REWARD], row.get(_SHUFFLED_REWARD))
-            for each in interventions:
-                with blaming(each, "score"):
-                    score = each.score(prompt.given, row["response"], score)
-            yield row["reward"], float(score.reward)
-            yield row["keep"], bool(score.keep)
