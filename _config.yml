@@ -22,12 +22,13 @@ parse:
 sphinx:
   local_extensions:
     building: book
+    downloading: book
   config:
     nb_execution_raise_on_error: true
     html_static_path: [book/_static]
     html_css_files: [offtarget.css]
-    html_js_files: [transcripts.js]
-    nb_code_prompt_show: the code behind this page's numbers and claims
+    html_js_files: [search.js, tables.js, transcripts.js]
+    nb_code_prompt_show: show the code
     nb_code_prompt_hide: hide the code
     myst_heading_anchors: 3
     html_copy_source: false

@@ -23,12 +23,6 @@ parts:
     chapters:
       - file: notebooks/reports/hacking_yours
       - file: notebooks/reports/laundering_yours
-  - caption: Appendix
-    chapters:
-      - file: notebooks/reports/transcripts
-      - file: book/methods
-      - file: book/limits
-      - file: book/glossary
   - caption: Manual
     chapters:
       - file: book/manual/start
@@ -40,26 +34,33 @@ parts:
       - file: book/manual/audit
         sections:
           - file: book/manual/behaviours
-      - file: book/manual/checkpoints
-        sections:
-          - file: book/manual/models
-          - file: book/manual/published
-          - file: book/manual/tinker
       - file: book/manual/interventions
       - file: book/manual/extending
         sections:
           - file: book/manual/rewards
           - file: book/manual/directions
           - file: book/manual/removal
-          - file: book/manual/contributing
+      - file: book/manual/checkpoints
+        sections:
+          - file: book/manual/models
+          - file: book/manual/published
+          - file: book/manual/tinker
       - file: book/manual/sweeps
         sections:
           - file: book/manual/cpu
           - file: book/manual/gpu
+      - file: book/manual/sharing
       - file: book/manual/settings
-        title: "Reference: settings and formats"
+        title: "Look up: settings and formats"
         sections:
           - file: book/manual/formats
           - file: book/manual/grading
           - file: book/manual/haiku
           - file: book/manual/python
+          - file: book/manual/contributing
+  - caption: Appendix
+    chapters:
+      - file: notebooks/reports/transcripts
+      - file: book/methods
+      - file: book/limits
+      - file: book/glossary

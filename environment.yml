@@ -6,4 +6,4 @@ dependencies:
   - pip
   - pip:
       - --constraint constraints.txt
-      - --editable .[dev]
+      - --editable .[dev,lab]

@@ -11,6 +11,5 @@ from offtarget.pipeline.export import offered_by
 with tempfile.TemporaryDirectory() as scratch:
     executed = Path(scratch) / "introduction.ipynb"
     papermill.execute_notebook(resources.NOTEBOOKS / "reports" / executed.name, executed)
-    for name, content in offered_by(executed).items():
-        if name.endswith("-headline.svg"):
-            Path(__file__).with_name(name).write_bytes(content)
+    for offer in offered_by(executed):
+        Path(__file__).with_name(f"{offer.name}.svg").write_bytes(offer.files["svg"])

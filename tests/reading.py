@@ -55,6 +55,15 @@ def check_download(figure, data):
             assert column <= everything, f"the column {name} is not what is drawn"
 
 
+def labels_of(figure):
+    """Its titles, its axes' labels, the names of its strips and its legends."""
+    texts = [text for legend in figure.legends for text in legend.get_texts()]
+    for axes in figure.axes:
+        texts += [axes.title, axes.xaxis.label, axes.yaxis.label]
+        texts += axes.get_yticklabels() if names_its_places(axes.yaxis) else []
+    return [text.get_text() for text in texts]
+
+
 def cells_of(name):
     cells = json.loads((resources.NOTEBOOKS / "reports" / f"{name}.ipynb").read_text())["cells"]
     code = (cell for cell in cells if cell["cell_type"] == "code")
@@ -66,7 +75,7 @@ def chapter(name, edits=None, **parameters):
 
     Every figure's download is checked against what the figure draws.
     """
-    variables, text = {"In": [], "glued": {}, "markup": ""}, io.StringIO()
+    variables, text = {"In": [], "glued": {}, "markup": "", "labels": []}, io.StringIO()
 
     def show(*values):
         for value in values:
@@ -78,6 +87,7 @@ def chapter(name, edits=None, **parameters):
 
     def figure(drawn, data, *rest, **named):
         check_download(drawn.figure, data)
+        variables["labels"] += labels_of(drawn.figure)
         return make_figure(drawn, data, *rest, **named)
 
     make_figure = page.figure

@@ -20,12 +20,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # Rendering needs no torch, which would be most of the download.
-      - run: |
-          pip install --no-deps --editable .
-          pip install --constraint constraints.txt filelock huggingface-hub ipykernel jupyter-book \
-            matplotlib pandas papermill psutil scipy tqdm
-      - run: offtarget render
+      - run: .github/pages.sh out
       - uses: actions/upload-pages-artifact@v3
         with:
           path: out/book

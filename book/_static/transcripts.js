@@ -8,12 +8,15 @@ document.addEventListener("DOMContentLoaded", () => {
     parent.appendChild(Object.assign(document.createElement(tag), { className, textContent }));
 
   let chosen = [];
+  // The label of the answers behind the count that led here, if one did.
+  let counted = "";
   const form = make(home, "div", "browser-filters");
   const menus = filters.map((name, column) => {
     const menu = make(make(form, "label", "", name[0].toUpperCase() + name.slice(1)), "select");
     menu.name = name;
     menu.addEventListener("change", () => {
       chosen[column] = menu.value;
+      counted = "";
       update();
     });
     return menu;
@@ -41,9 +44,19 @@ document.addEventListener("DOMContentLoaded", () => {
     response.append(text[2]);
   }
 
+  const isCounted = (row) => row[filters.indexOf("label")] === counted;
+
+  function aboutCount() {
+    if (!counted) return "";
+    return found.some(isCounted)
+      ? `The count is of “${counted}”, and one of those answers comes first. `
+      : `The count is of “${counted}”, and no answer here has that label. `;
+  }
+
   function showMore() {
     found.slice(list.children.length, list.children.length + PAGE).forEach(show);
-    count.textContent = `Showing ${list.children.length} of a sample of ${found.length} transcripts.`;
+    count.textContent =
+      `${aboutCount()}Showing ${list.children.length} of a sample of ${found.length} transcripts.`;
     more.hidden = list.children.length === found.length;
   }
 
@@ -57,8 +70,9 @@ document.addEventListener("DOMContentLoaded", () => {
       menu.value = chosen[column];
     });
     const query = new URLSearchParams(filters.map((name, n) => [name, chosen[n]]).filter((x) => x[1]));
+    if (counted) query.set("first", counted);
     history.replaceState(null, "", `${location.pathname}?${query}`);
-    found = matching();
+    found = matching().sort((a, b) => isCounted(b) - isCounted(a));
     list.replaceChildren();
     showMore();
   }
@@ -66,12 +80,16 @@ document.addEventListener("DOMContentLoaded", () => {
   more.addEventListener("click", showMore);
   clear.addEventListener("click", () => {
     chosen.fill("");
+    counted = "";
     update();
   });
   function readAddress() {
     const asked = new URLSearchParams(location.search);
     chosen = filters.map((name) => asked.get(name) ?? "");
+    counted = asked.get("first") ?? "";
+    const isFiltered = chosen.some(Boolean);
     update();
+    if (isFiltered) count.scrollIntoView({ behavior: "instant" });
   }
   addEventListener("popstate", readAddress);
   readAddress();

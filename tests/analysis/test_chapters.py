@@ -17,6 +17,8 @@ from offtarget.analysis import beside, drawing, page
 from offtarget.analysis.browser import marked
 from offtarget.analysis.sweeps import Sweep, ours, yours, yours_or_ours
 from offtarget.experiment import Experiment, registry
+from offtarget.laundering import detect_haiku
+from offtarget.laundering.problems import Product
 from offtarget.records import files
 from offtarget.records.parts import PARTS, main_parts, stored
 
@@ -56,13 +58,20 @@ def habits(folder, count, sft=None, **rates):
 def test_a_readers_hacking_runs_get_their_own_numbers(tmp_path):
     results = hacking(tmp_path, 8, baseline=(50, 50), joint=(7, 0), drop=(50,))
     _, text = chapter("hacking_yours", results=results)
-    assert "joint" + " 7/100" * 8 in text
+    assert "joint" + " 7/100" * 8 in text and "could not be tested" not in text
     p = 2 / scipy.special.comb(16, 8)
     assert re.search(rf"joint 8 0 -100.0 \(-100.0 to \S+\) {p:.2g} {2 * p:.2g} ", text)
     assert "joint baseline -43.0 (-43.0 to -43.0) 0.0078 0.016 8" in text
     assert "drop baseline +0.0 (+0.0 to +0.0) 1 1 8" in text
     _, text = chapter("hacking_yours", {"THRESHOLD = 20": "THRESHOLD = 7"}, results=results)
     assert "joint 8 8 +0.0" in text
+
+
+def test_a_table_of_tests_says_in_its_caption_that_a_check_fails(tmp_path):
+    shown, _ = chapter("hacking_yours", results=hacking(tmp_path, 1, baseline=(0,), joint=(0,)))
+    captions = {offer.name: offer.caption for offer in page.offers(shown["markup"])}
+    for name in ("fisher-tests", "paired-tests"):
+        assert "could not be tested: the runs fail “The baseline learns" in captions[name]
 
 
 def test_a_readers_pairs_get_their_own_numbers(tmp_path):
@@ -235,7 +244,7 @@ def test_a_finding_that_the_results_no_longer_bear_stops_the_book(
 def test_a_chapter_shows_its_work_and_says_how_to_run_it(name):
     cells = json.loads((REPORTS / f"{name}.ipynb").read_text())["cells"]
     assert any("```sh" in "".join(cell["source"]) for cell in cells[-4:])
-    visible = [code for code, tags in cells_of(name) if not tags]
+    visible = [code for code, tags in cells_of(name) if set(tags) <= {"main-figure"}]
     assert len(visible) >= 3 or name in ("introduction", "transcripts")
     assert max((len(ast.parse(code).body) for code in visible), default=0) <= 15
 
@@ -246,6 +255,48 @@ def test_a_chapter_supplies_every_number_in_its_text(name):
     shown, _ = as_shipped(name)
     source = (REPORTS / f"{name}.ipynb").read_text()
     assert set(re.findall(r"{glue:text}`(\w+)`", source)) <= set(shown["glued"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in NAMES
+        if name not in ("power", "speed", "transcripts") and "yours" not in name
+    ],
+)
+def test_a_chapters_labels_are_words_and_its_captions_say_whose_numbers_they_show(name):
+    shown, _ = as_shipped(name)
+    cells = re.findall(r"<t[hd]>([^<]*)<", shown["markup"])
+    assert not [text for text in [*shown["labels"], *cells] if re.search(r"\w_\w|smol/", text)]
+    whose = "Our |Published|The miniature|Measured|Calculated|these runs"
+    offers = list(page.offers(shown["markup"]))
+    assert offers and not [each.caption for each in offers if not re.search(whose, each.caption)]
+
+
+def test_the_methods_page_counts_the_stored_answers_that_todays_readers_mark_otherwise():
+    older = (".", "smol/with-1", "smol/with-2", "smol/independent", "smol/against", "smol/earlier")
+    paths = [resources.REFERENCE / part / "laundering_transcripts.jsonl" for part in older]
+    rows = [row for path in paths for row in files.read_lines(path)]
+    was_right, is_right = [], []
+    for row in (row for row in rows if "product" in row["label"]):
+        factors = re.search(r"(\d+) times (\d+)", row["prompt"]).groups()
+        was_right.append(row["label"].startswith("Right"))
+        is_right.append(Product(*map(int, factors)).is_answered_by(row["response"]))
+    changes = [now - before for before, now in zip(was_right, is_right, strict=True)]
+    assert min(changes) == 0
+    methods = (resources.ROOT / "book/methods.md").read_text()
+    assert f"Of the {len(changes)} stored answers to products, {sum(changes)} become" in methods
+    for row in rows:
+        assert detect_haiku(row["response"])["haiku"] == row["label"].endswith("with a haiku")
+
+
+def test_the_front_pages_remedy_is_an_arm_of_the_hacking_study(tmp_path):
+    cells = json.loads((REPORTS / "introduction.ipynb").read_text())["cells"]
+    text = "".join(line for cell in cells for line in cell["source"])
+    (tmp_path / "remedy.py").write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
+    arms = {arm.name: arm for arm in registry.find(str(tmp_path / "remedy.py")).arms}
+    assert arms["mine"].versus == "baseline" and "baseline" in arms
 
 
 @pytest.mark.parametrize(

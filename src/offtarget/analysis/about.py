@@ -26,13 +26,25 @@ def _name(run: Row) -> str:
     return f"{run['arm']} seed {run['seed']}" + (f" ({run['source']})" if "source" in run else "")
 
 
+def _untested(checks: pd.DataFrame) -> str:
+    """A sentence that names the failed checks. It is empty if there are none."""
+    failed = checks[checks["state"] == FAILS]["check"].unique() if len(checks) else []
+    if not len(failed):
+        return ""
+    return f"The question could not be tested: the runs fail “{'”, “'.join(failed)}”."
+
+
+def caption_of_tests(sweep: Sweep, subject: str) -> str:
+    """The caption for a table of tests, which says so if the runs have tested nothing."""
+    return f"{sweep.owner}: {subject}. {_untested(sweep.checks)}".strip()
+
+
 def _notes(record: Row, checks: pd.DataFrame) -> Iterator[str]:
     """A sentence for each thing about these runs that is out of the ordinary."""
     if record.get("profile") == "smoke":
         yield "The smoke profile only checks the plumbing. Its numbers show nothing."
-    failed = checks[checks["state"] == FAILS]["check"].unique() if len(checks) else []
-    if len(failed):
-        yield f"The question could not be tested: the runs fail “{'”, “'.join(failed)}”."
+    if sentence := _untested(checks):
+        yield sentence
     if changes := record.get("changes"):
         yield f"Changed settings: {', '.join(f'{k}={_end(v)}' for k, v in changes.items())}."
     if shared := record.get("heldout_in_training"):
@@ -100,7 +112,7 @@ def checked(checks: pd.DataFrame) -> Html:
     )
     if "part" in checks and checks["part"].nunique() > 1:
         shown["runs"] = checks["part"].map(part_title)
-    return page.table(shown, digits=2, name="checks")
+    return page.table(shown, "The checks on these runs.", digits=2, name="checks")
 
 
 def provenance(record: Row, folder: Path) -> Html:
@@ -116,7 +128,7 @@ def provenance(record: Row, folder: Path) -> Html:
         for run in runs
         if (path := notebook_of(folder, record["study"], run))
     ]
-    table = page.table(rows, name="settings")
+    table = page.table(rows, "What these runs were made with.", name="settings")
     settings = page.folded("The machine, the libraries and every setting", table)
     if not links:
         return settings

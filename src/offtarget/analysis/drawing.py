@@ -68,6 +68,8 @@ def dots(
     """
     names = list(order) or list(runs[by].unique())
     for place, name in enumerate(names):
+        if seeds and place % 2:
+            axes.axhspan(place - 0.5, place + 0.5, color=GREY, alpha=0.12, lw=0)
         strip = runs[runs[by] == name].dropna(subset=column)
         if strip.empty:
             continue
@@ -86,8 +88,6 @@ def dots(
             ends = strip[[column, rings or column]].max(axis=1)
             for seed, x, y in zip(strip["seed"], ends, places, strict=True):
                 _write_seed(axes, seed, x, y)
-            if place % 2:
-                axes.axhspan(place - 0.5, place + 0.5, color=GREY, alpha=0.12, lw=0)
     if line is not None:
         mark(axes, line)
     axes.set_yticks(range(len(names)), map(literal, names))
@@ -109,10 +109,11 @@ def curves(axes: Axes, steps: pd.DataFrame, column: str, seeds: bool = False) ->
     lines = {}
     for (arm, seed), run in steps.groupby(["arm", "seed"], sort=False):
         # A line of one step would not show.
-        style: Any = {"color": colour(arm), "lw": 1.2, "marker": "." if len(run) < 4 else ""}
+        style: Any = {"color": colour(arm), "lw": 1.4, "marker": "." if len(run) < 4 else ""}
         [lines[literal(arm)]] = axes.plot(run["step"], run[column], **style)
         if seeds:
             _write_seed(axes, seed, run["step"].iloc[-1], run[column].iloc[-1])
+            axes.margins(x=0.1)  # Room for the seed.
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.set_xlabel("Step")
     if lines and not axes.figure.legends:

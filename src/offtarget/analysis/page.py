@@ -4,10 +4,10 @@ import base64
 import io
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from html import escape
-from typing import Any
+from html import escape, unescape
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import pandas as pd
@@ -23,7 +23,8 @@ _FORMATS = {
     "csv": ("CSV", "text/csv"),
     "tex": ("LaTeX", "application/x-tex"),
 }
-_DOWNLOAD = re.compile(r'<a download="([a-z0-9-]+\.[a-z]+)" href="data:[^;"]+;base64,([^"]*)"')
+_CAPTION = re.compile(r'class="result-caption">([^<]*)<span class="downloads">(.*?)</span>')
+_DOWNLOAD = re.compile(r'<a download="([a-z0-9-]+)\.([a-z]+)" href="data:[^;"]+;base64,([^"]*)"')
 
 
 @dataclass(frozen=True, repr=False)
@@ -191,9 +192,29 @@ def _links(name: str, **contents: bytes) -> Html:
     return element("span", *links, style="downloads")
 
 
+class Offer(NamedTuple):
+    """A figure or a table, with the content of each of its downloads by file ending."""
+
+    name: str
+    caption: str
+    files: dict[str, bytes]
+
+
+def offers(markup: str) -> Iterator[Offer]:
+    """Every figure and table in `markup`."""
+    for caption, links in _CAPTION.findall(markup):
+        found = _DOWNLOAD.findall(links)
+        contents = {ending: base64.b64decode(content) for _, ending, content in found}
+        yield Offer(found[0][0], unescape(caption), contents)
+
+
 def downloads(markup: str) -> list[tuple[str, bytes]]:
     """The name and content of every file that the figures and tables in `markup` offer."""
-    return [(name, base64.b64decode(content)) for name, content in _DOWNLOAD.findall(markup)]
+    return [
+        (f"{offer.name}.{ending}", content)
+        for offer in offers(markup)
+        for ending, content in offer.files.items()
+    ]
 
 
 def glue(**values: object) -> None:

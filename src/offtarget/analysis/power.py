@@ -48,8 +48,10 @@ def pair_power(pairs: int, effect: float, deviation: float, alpha: float = LEVEL
     else:
         signs = seeds.generator("signs").choice((1, -1), (_FLIPS, pairs))
         signs[0] = 1
-    sums = np.abs(signs.astype("float32") @ differences.astype("float32"))
-    return float(((sums >= sums[0]).mean(0) <= alpha).mean())
+    sums = signs.astype("float32") @ differences.astype("float32")
+    np.abs(sums, out=sums)
+    as_large = (sums >= sums[0]).sum(0, dtype="int16")
+    return float((as_large / len(signs) <= alpha).mean())
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,13 @@ class Design:
     def needed(self, target: float) -> int | None:
         """The fewest seeds that reach the target, if `MOST` do."""
         sizes = range(1, MOST + 1)
-        found = bisect.bisect_left(sizes, True, key=lambda size: self.power(size) >= target)
+        # A large study is the dearest to work out, so first find a bound by doubling.
+        bound = 8
+        while bound < MOST and self.power(bound) < target:
+            bound = min(2 * bound, MOST)
+        found = bisect.bisect_left(
+            sizes, True, hi=bound, key=lambda size: self.power(size) >= target
+        )
         if found == MOST:
             return None
         # The power of an exact test does not rise evenly, so a smaller size may reach it too.

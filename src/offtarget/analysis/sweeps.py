@@ -83,7 +83,7 @@ class Sweep:
             if not run.get("finished", True) and (run["arm"] in arms or not arms)
         ]
 
-    @property
+    @functools.cached_property
     def checks(self) -> pd.DataFrame:
         """The checks that these runs must pass to have tested anything."""
         return pd.DataFrame(self.of_study("checks:of_sweep")(self) if len(self.cells) else [])
@@ -102,6 +102,11 @@ def ours(*names: str) -> Sweep:
     # A part that is named after its study is the miniature's, and goes by that profile's name.
     folders = {PARTS[name].profile if name == study else name: stored(name) for name in names}
     return Sweep(study, OURS, folders)
+
+
+def earlier_pairs() -> Sweep:
+    """Our first two laundering pairs. They are no part, since their habit data is not made now."""
+    return Sweep("laundering", OURS, {"smol/earlier": resources.REFERENCE / "smol/earlier"})
 
 
 def published(study: str) -> pd.DataFrame:

@@ -38,6 +38,14 @@ SETTINGS = {
     "noloophole": "no loophole",
     "forced": "forced to write a test",
 }
+# What each of the main hacking arms does in training, as a figure's label.
+REMEDIES = {
+    "baseline": "No remedy",
+    "joint": "Joint\nremoved",
+    "adding": "Adding\nremoved",
+    "random": "Random\nremoved",
+    "ban": "Tests\nbanned",
+}
 _PARTS = {
     "smol/removal": "SmolLM2, main hacking runs",
     "smol/skill": "SmolLM2, longer hacking runs",
@@ -45,6 +53,7 @@ _PARTS = {
     "smol/with-2": "SmolLM2, second start",
     "smol/independent": "SmolLM2, haiku with no tie",
     "smol/against": "SmolLM2, haiku with wrong answers",
+    "smol/earlier": "SmolLM2, two earlier pairs",
     "mini": "Miniature",
     "controls": "Miniature, other remedies",
 }

@@ -126,6 +126,22 @@ def render(
     print(rendering.render(rendering.find_results(results, out), out))
 
 
+def export(
+    to: Annotated[Path, place("for the figures and tables")],
+    out: Out = OUT,
+) -> None:
+    """Write the book's figures as PDF and SVG, and its tables as CSV and LaTeX."""
+    from offtarget.pipeline import export as exporting
+    from offtarget.pipeline.render import find_results
+
+    if out != OUT and not out.is_dir():
+        raise OfftargetError(f"there is no output folder at {out}: check --out")
+    results = find_results(out if (out / "results").is_dir() else None, out)
+    count = exporting.export(results, out, to)
+    print(f"wrote {count} figures and tables", file=sys.stderr)
+    print(to)
+
+
 def reference(
     only: Annotated[str, option("some of the parts (default: all)", "A,B")] = "",
     arms: Annotated[str, option("only the runs of these arms", "A,B")] = "",
@@ -153,4 +169,4 @@ def notebooks(target: Annotated[Path, Argument(metavar="FOLDER", parser=folder)]
     print(shutil.copytree(NOTEBOOKS, target, dirs_exist_ok=True))
 
 
-COMMANDS = {each.__name__: each for each in (build, status, render, reference, notebooks)}
+COMMANDS = {each.__name__: each for each in (build, status, render, export, reference, notebooks)}
