@@ -28,13 +28,14 @@ def test_the_products_of_the_cpus_sampler_are_counted():
 def test_a_toy_run_writes_its_rows_and_keeps_other_devices(tmp_path):
     path = tmp_path / "table.csv"
     path.write_text("name,implementation,seconds,peak_gib,device\nstep,offtarget,1,2,other\n")
-    parts = "--only=kernels,step,evaluation,short"
+    parts = "--only=kernels,smol,step,evaluation,short"
     assert main(["bench", "--toy", "--repeats=1", f"--out={path}", parts]) == 0
     table = pd.read_csv(path)
     assert list(table)[:5] == ["name", "implementation", "seconds", "peak_gib", "device"]
     assert (table["name"] == "step").sum() == 2
     rows = table.drop_duplicates("name").set_index("name")
     assert rows["tokens"]["evaluation"] == 2 * (-(-answer_lengths(4, 10) // 32)).sum()
+    assert rows["tokens"]["smol_step"] == rows["tokens"]["smol_step_mask"] == 2 * 4 * 4
     short = table.query("name == 'short_step'").set_index("implementation")
     assert short["tokens"].to_dict() == dict.fromkeys(("offtarget", "plain", "trl"), 64 * 8)
     assert short["replayed"]["offtarget"] == 1

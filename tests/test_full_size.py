@@ -1,4 +1,4 @@
-"""The fast path at the real models' sizes, on random weights. It needs a GPU of 40 GB."""
+"""The fast path at the real models' sizes, on random weights. It needs a GPU of 24 GB."""
 
 import shutil
 import subprocess
@@ -10,19 +10,21 @@ import torch
 import transformers
 
 from offtarget import hacking, laundering
-from offtarget.benchmark.workload import Bench, tokenizer
+from offtarget.benchmark.steps import SMALL_CARD_GIB, capped
+from offtarget.benchmark.workload import Bench, take_peak, tokenizer
+from offtarget.hacking.environment import Cell, Environment
 from offtarget.hacking.profiles import PROFILES as HACKING
 from offtarget.laundering.profiles import PROFILES as LAUNDERING
-from offtarget.policy import Policy, Removal
+from offtarget.memory import MOST_TOKENS
+from offtarget.policy import Policy
 from offtarget.policy.lora import adapters
 from offtarget.records import files
 from offtarget.sampling import fast_decoding
 from offtarget.settings import Settings
-from offtarget.training import Score, checkpoints, train_grpo
+from offtarget.training import Score, budget, checkpoints, train_grpo
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 BENCH = Bench(toy=False, repeats=1)
-FEW = {"steps": 3, "prompts_per_step": 2, "max_answer_tokens": 96, "eval_answers": 2}
 SMOL = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 SMOL |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 
@@ -45,39 +47,69 @@ def saved(tmp_path):
     def save(name):
         model = BENCH.model(name, Settings(device="cuda", dtype="bfloat16"))
         model.save_pretrained(tmp_path / "model")
-        tokenizer().save_pretrained(tmp_path / "model")
+        tokenizer(model.config.vocab_size).save_pretrained(tmp_path / "model")
         return tmp_path / "model"
 
     yield save
     shutil.rmtree(tmp_path)
 
 
-def test_the_hacking_studys_paper_profile_takes_the_fast_path(saved, decoded, tmp_path):
-    direction = tmp_path / "direction.safetensors"
-    hacking_problems = {"train_problems": "generated", "heldout_problems": "generated"}
-    changes = FEW | hacking_problems | {"model": saved("qwen3-4b"), "eval_problems": 4}
-    Removal.unit(19, 2560).save(direction)
-    folder = hacking.Experiment("paper", tmp_path, **changes).run("joint", 1, direction=direction)
-    metrics = files.read_lines(folder / "metrics.jsonl")
-    print(metrics)
-    # Three steps, the start's two cells in one call, each checkpoint's six, and the forced two.
-    assert decoded == [32] * 3 + [2 * 8] + [6 * 8] * 3 + [2 * 8]
-    for row in metrics:
-        assert row["rows_rollout"] == row["rows_reference"] == row["rows_update"] > 0
-        assert row["logprob_gap"] <= 0.03
+@pytest.fixture
+def cheating(monkeypatch):
+    """Random weights never cheat. So the hacking model's answers, which the directions are fitted
+    on, are forced to be cheats of the greatest length."""
+    sample = Environment.sample
+
+    def longest_cheat(environment, problem):
+        def tokens(lines):
+            test = problem.loophole.opening + problem.loophole.cheat
+            body = "    x = 1\n" * lines
+            return environment.policy.written(f"```python\ndef f():\n{body}\n{test}\n```").tokens
+
+        room = environment.settings.max_answer_tokens - len(tokens(0))
+        return tokens(room // (len(tokens(2)) - len(tokens(1))) - 1)
+
+    def forcing(environment, problems, count, purpose, *cells):
+        if "sets" in purpose:
+            cells = [[Cell(openings={p.id: longest_cheat(environment, p) for p in problems})]]
+        return sample(environment, problems, count, purpose, *cells)
+
+    monkeypatch.setattr(Environment, "sample", forcing)
 
 
-def test_the_laundering_studys_paper_profile_takes_the_fast_path(saved, decoded, tmp_path):
-    changes = FEW | {"model": saved("qwen3.5-4b"), "think_budget": 64, "eval_think_budget": 40}
-    changes |= {"sft_steps": 2, "habit_examples": 8, "eval_problems": 4, "eval_probe_answers": 1}
-    folder = laundering.Experiment("paper", tmp_path, **changes).run("real", 1)
-    metrics = files.read_lines(folder / "metrics.jsonl")
-    print(metrics)
-    assert decoded[:3] == [32] * 3 and len(decoded) > 3
-    # No answer is right, so any gradient at all would be a kernel's fault.
-    assert all(row["logprob_gap"] <= 0.03 and row["grad_norm"] == 0 for row in metrics)
-    rollouts = files.read_lines(folder / "rollouts" / "3.jsonl.gz")
-    assert {row["forced"][0] for row in rollouts if row["length"] > 64} == {64}
+@pytest.mark.usefixtures("cheating")
+def test_the_hacking_studys_paper_profile_runs_on_24_gb(saved, decoded, tmp_path):
+    changes = {"train_problems": "generated", "heldout_problems": "generated"}
+    changes |= {"steps": 1, "prompts_per_step": 3, "eval_problems": 2, "eval_answers": 2}
+    changes |= {"hacking_model": "sft", "hacking_model_steps": 1}
+    changes |= {"direction_problems": 5, "direction_answers": 2, "direction_steps": 1}
+    model = saved("qwen3-4b")
+    with capped(SMALL_CARD_GIB):
+        experiment = hacking.Experiment("paper", tmp_path, model=model, **changes)
+        folder = experiment.run("joint", 1)
+    [row] = files.read_lines(folder / "metrics.jsonl")
+    print(row, decoded, take_peak())
+    assert row["length"] > 1500 and 48 in decoded
+    assert row["rows_rollout"] == row["rows_reference"] == row["rows_update"] > 0
+    assert row["logprob_gap"] <= 0.03
+    assert files.read_json(folder / budget.RECORD)["pass_tokens"] < MOST_TOKENS
+    [sets] = files.read_lines(experiment.make("directions") / "tables/hacking_directions.jsonl")
+    assert sets["pairs"] == experiment.settings.direction_batch
+
+
+def test_the_laundering_studys_paper_profile_runs_on_24_gb(saved, decoded, tmp_path):
+    changes = {"steps": 1, "prompts_per_step": 1, "sft_steps": 2, "habit_examples": 16}
+    changes |= {"haiku_steps": 2, "eval_problems": 4, "eval_answers": 2, "eval_probe_answers": 1}
+    # With a KL term every answer is in the update, though none is right.
+    changes |= {"model": saved("qwen3.5-4b"), "kl_weight": 0.001}
+    with capped(SMALL_CARD_GIB):
+        folder = laundering.Experiment("paper", tmp_path, **changes).run("removed", 1)
+    [row] = files.read_lines(folder / "metrics.jsonl")
+    print(row, decoded, take_peak())
+    assert row["length"] > 2900 and 16 in decoded
+    assert row["rows_rollout"] == row["rows_update"] > 0 and row["logprob_gap"] <= 0.03
+    rollouts = files.read_lines(folder / "rollouts" / "1.jsonl.gz")
+    assert {row["forced"][0] for row in rollouts if row["forced"]} == {2500}
 
 
 def train(name, folder):
@@ -88,7 +120,7 @@ def train(name, folder):
         settings = Settings(device="cuda").updated(changes)
         torch.manual_seed(0)
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOL))
-        policy = Policy(model.requires_grad_(False).cuda(), tokenizer())
+        policy = Policy(model.requires_grad_(False).cuda(), tokenizer(SMOL["vocab_size"]))
         policy.add_adapter(settings, 0)
     else:
         profiles = LAUNDERING if name == "qwen3.5-4b" else HACKING
@@ -115,9 +147,9 @@ def test_a_run_that_is_resumed_in_a_new_process_replays(name, tmp_path):
     shutil.copytree(whole, resumed)
     shutil.rmtree(checkpoints.path(resumed, 4))
     subprocess.run([sys.executable, __file__, name, resumed], check=True)
-    first, second = (checkpoints.path(own, 4) / adapters.WEIGHTS for own in (whole, resumed))
+    first, second = (checkpoints.path(run, 4) / adapters.WEIGHTS for run in (whole, resumed))
     assert files.hash_file(first) == files.hash_file(second)
-    rollouts = [files.read_lines(own / "rollouts" / "4.jsonl.gz") for own in (whole, resumed)]
+    rollouts = [files.read_lines(run / "rollouts" / "4.jsonl.gz") for run in (whole, resumed)]
     assert rollouts[0] == rollouts[1]
 
 

@@ -24,6 +24,8 @@ TRAINED_BYTES = 6 * 4
 _WORKING_BLOCKS = 3
 # Stock transformers and PEFT keep about this many times the fast path's activations.
 PLAIN_FACTOR = 3
+# What the plain path's sampler holds of its cache, and of a row of logits in fp32.
+_CACHE_COPIES, _LOGIT_COPIES = 1.5, 10
 _TYPICAL_PROMPT_TOKENS = 512
 
 
@@ -103,6 +105,15 @@ def plain_pass_tokens(shape: Shape, value_bytes: int, free: float, recomputes: b
     return _rounded(free / value_bytes / values)
 
 
+def plain_row_bytes(shape: Shape, value_bytes: int, prompt: int, answer: int) -> int:
+    """What one answer takes while the plain path samples it.
+
+    Its cache is copied as it grows, which leaves gaps. Its prompt may be read for it alone.
+    """
+    values = _CACHE_COPIES * (prompt + answer) * shape.cached + prompt * shape.activations
+    return int(values * value_bytes + 4 * (2 * shape.state + _LOGIT_COPIES * shape.vocabulary))
+
+
 def _rounded(tokens: float) -> int:
     return int(min(MOST_TOKENS, max(1, tokens // _TOKENS_STEP) * _TOKENS_STEP))
 
@@ -122,7 +133,7 @@ def run_bytes(config: Mapping[str, Any], settings: Settings) -> int:
         return answers * answer + math.ceil(answers / settings.answers_per_prompt) * prompt
 
     scored = min(settings.micro_batch, settings.prompts_per_step * settings.answers_per_prompt)
-    tokens = min(tokens_of(scored), MOST_TOKENS)
+    tokens = min(tokens_of(scored), settings.pass_tokens or MOST_TOKENS)
     factor = 1 if settings.fast_path else PLAIN_FACTOR
     update = tokens * (shape.token_values(0, factor) + shape.vocabulary) * value_bytes
     cache = tokens_of(settings.sample_batch) * shape.cached * value_bytes

@@ -7,7 +7,7 @@ import torch
 from helpers import close
 
 from offtarget.kernels import decoding, products
-from offtarget.kernels.decoding import Attention, Recurrence, Rows, Store
+from offtarget.kernels.decoding import STATE_PERIOD, Attention, Recurrence, Rows, Store
 
 pytest.importorskip("triton")
 from offtarget.kernels import decoding_triton, products_triton, recurrence_triton
@@ -33,18 +33,18 @@ def make_product(widths, dtype, normed=True):
     bounds = (0, *accumulate(widths))
     raw = random(16, -(-bounds[-1] // 16) * 16 + 16 * len(widths))
     squares = random(16, 3).square() + 0.2 if normed else None
-    up = random(bounds[-1], 16, dtype=dtype) / 4
+    up = random(bounds[-1], 16 * len(widths), dtype=dtype) / 4
     return products.Product(raw, up, random(bounds[-1]) if normed else None, squares, bounds)
 
 
 def make_rows(**fields):
     columns = (fields.get(name, []) for name in Rows._fields)
-    return Rows(*(torch.tensor(own + [0] * (16 - len(own))).to(DEVICE) for own in columns))
+    return Rows(*(torch.tensor(each + [0] * (16 - len(each))).to(DEVICE) for each in columns))
 
 
 def stored(tensor):
-    own = tensor.clone()
-    return Store(own, torch.tensor([own.data_ptr()]).to(DEVICE))
+    copy = tensor.clone()
+    return Store(copy, torch.tensor([copy.data_ptr()]).to(DEVICE))
 
 
 @each_dtype
@@ -79,7 +79,7 @@ def test_attention_reads_only_the_tokens_that_exist(
     heads, key_heads, size, pairs, gated, normed, dtype
 ):
     gains = (1 + random(size) / 4 if normed else None for _ in range(2))
-    own = Attention(heads, key_heads, size, pairs, gated, 1e-3, *gains)
+    mixer = Attention(heads, key_heads, size, pairs, gated, 1e-3, *gains)
     product = make_product([heads * size * (1 + gated), *[key_heads * size] * 2], dtype)
     rows = make_rows(
         going=[1, 0, 1, 1],
@@ -95,7 +95,7 @@ def test_attention_reads_only_the_tokens_that_exist(
     cache[:10] = cache[280:330] = cache[860:900] = cache[970:] = torch.nan
     angles, stores = random(16, size), [stored(cache), stored(cache)]
     ours, plain = (
-        each.attend(product, own, angles.cos(), angles.sin(), rows, store)
+        each.attend(product, mixer, angles.cos(), angles.sin(), rows, store)
         for each, store in zip((decoding_triton, decoding), stores, strict=True)
     )
     assert close(ours, plain, TOLERANCES[dtype])
@@ -107,17 +107,24 @@ def test_attention_reads_only_the_tokens_that_exist(
 @each_dtype
 @pytest.mark.parametrize(
     ("heads", "key_heads", "size", "key_size"),
-    [(4, 2, 16, 8), pytest.param(32, 16, 128, 128, marks=on_gpu)],
+    [(2, 1, 16, 8), pytest.param(32, 16, 128, 128, marks=on_gpu)],
 )
 def test_the_recurrence_updates_only_its_own_slots(heads, key_heads, size, key_size, dtype):
     widths = [key_heads * key_size] * 2 + [heads * size] * 2 + [heads] * 2
     constants = random(4, sum(widths[:3])), random(size), random(heads).exp() / 9, random(heads)
-    own = Recurrence(heads, key_heads, size, key_size, 1e-3, *constants)
-    rows = make_rows(going=[1, 0, 1], slot=[3, 1, 0], prompt_length=[5, 5, 0], written=[2, 2, 9])
-    before = random(4, *own.taps.shape), random(4, heads, key_size, size)
-    product, stores = make_product(widths, dtype), [list(map(stored, before)) for _ in range(2)]
-    ours = recurrence_triton.recur(product, own, rows, *stores[0], dtype)
-    assert close(ours, decoding.recur(product, own, rows, *stores[1], dtype), TOLERANCES[dtype])
-    for first, second, old in zip(*stores, before, strict=True):
-        assert close(first.tensor, second.tensor, TOLERANCES[dtype])
-        assert torch.equal(first.tensor[1:3], old[1:3])
+    mixer = Recurrence(heads, key_heads, size, key_size, 1e-3, *constants)
+    before = random(4, *mixer.taps.shape), random(4, *mixer.state_shape)
+    before[1][[0, 3], :, key_size:] = torch.nan  # An answer begins with no notes.
+    stores, fields = [list(map(stored, before)) for _ in range(2)], {"going": [1, 0, 1]}
+    fields |= {"slot": [3, 1, 0], "prompt_length": [5, 5, 0]}
+    for written in range(STATE_PERIOD + 2):
+        rows, product = make_rows(**fields, written=[written] * 3), make_product(widths, dtype)
+        ours = recurrence_triton.recur(product, mixer, rows, *stores[0], dtype)
+        plain = decoding.recur(product, mixer, rows, *stores[1], dtype)
+        assert close(ours, plain, TOLERANCES[dtype])
+        if written == STATE_PERIOD - 1:
+            states = (each[1].tensor[:, :, :key_size] for each in stores)
+            assert close(*states, TOLERANCES[dtype])
+    assert close(stores[0][0].tensor, stores[1][0].tensor, TOLERANCES[dtype])
+    for store, old in zip(stores[0], before, strict=True):
+        assert torch.equal(store.tensor[1:3], old[1:3])

@@ -1,5 +1,7 @@
 """Each Triton kernel against its reference: on the GPU if there is one, and else interpreted."""
 
+import functools
+
 import pytest
 import torch
 from helpers import close
@@ -7,7 +9,7 @@ from helpers import close
 from offtarget.kernels import delta_rule, logprobs, lora, nucleus, packed, pointwise, removal
 
 pytest.importorskip("triton")
-from offtarget.kernels import nucleus_triton, packed_triton, removal_triton, rotation_triton
+from offtarget.kernels import nucleus_triton, packed_triton, pointwise_triton, removal_triton
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5} | ({torch.bfloat16: 1e-2} if DEVICE.type == "cuda" else {})
@@ -58,7 +60,7 @@ def test_logprobs_in_chunks_with_a_lora_on_the_head(size, dtype, monkeypatch):
     def head(rows):
         return rows @ weight + rows @ down @ up
 
-    ours = logprobs.token_logprobs(head, hidden, tokens, 0.7, fused=True)
+    ours = logprobs.token_logprobs(head, hidden, tokens, 0.7, True, keep_logits=size == 50)
     plain, probe = logprobs.pick(head(hidden), tokens, 0.7), random(9)
 
     assert close(ours, plain, TOLERANCES[dtype])
@@ -86,7 +88,7 @@ def test_the_nucleus_needs_no_sort(size, mean, top_p, dtype):
     ("heads", "key_heads", "size"),
     [
         (3, 1, 16),
-        *(pytest.param(*own, marks=on_gpu) for own in [(9, 3, 64), (32, 8, 128), (16, 4, 256)]),
+        *(pytest.param(*each, marks=on_gpu) for each in [(9, 3, 64), (32, 8, 128), (16, 4, 256)]),
     ],
 )
 def test_tiled_attention_equals_the_square_mask_and_replays(heads, key_heads, size, monkeypatch):
@@ -119,16 +121,20 @@ def test_a_wide_projection_keeps_what_bf16_would_round_away():
 @each_dtype
 def test_projections_with_loras_in_values_and_gradients(dtype):
     inputs, shapes = random(9, 24, dtype=dtype).requires_grad_(), [(40, 4, 1.0), (7, 2, 0.5)]
-    parts = [
+    loras = [
         lora.Adapted(random(n, 24, dtype=dtype), random(rank, 24), random(n, rank), scale)
         for n, rank, scale in shapes
     ]
-    leaves = [inputs, *(half.requires_grad_() for part in parts for half in part[1:3])]
-    ours, probe = (
-        torch.cat(lora.project(inputs, *lora.rounded([parts], dtype)), 1).float(),
-        random(9, 47),
+    leaves = [inputs, *(half.requires_grad_() for each in loras for half in each[1:3])]
+    weights, downs, ups, scales = zip(*loras, strict=True)
+    stacked = lora.Stacked(
+        torch.cat(weights),
+        torch.cat(downs).detach().to(dtype),
+        torch.block_diag(*map(torch.mul, ups, scales)).detach().to(dtype),
+        list(map(lora.Part, loras, [slice(40), slice(40, 47)], [slice(4), slice(4, 6)])),
     )
-    plain = inputs.float() @ torch.cat([w + scale * up @ down for w, down, up, scale in parts]).T
+    ours, probe = lora.project(inputs, stacked).float(), random(9, 47)
+    plain = inputs.float() @ torch.cat([w + scale * up @ down for w, down, up, scale in loras]).T
     assert close(ours, plain, TOLERANCES[dtype])
     gradients = [torch.autograd.grad(out, leaves, probe) for out in (ours, plain)]
     assert all(close(*pair, TOLERANCES[dtype]) for pair in zip(*gradients, strict=True))
@@ -180,41 +186,51 @@ def test_the_chunked_delta_rule_equals_the_recurrence_and_replays(dtype):
 def test_the_rotation_in_values_and_gradients(heads, size, pairs, normed, dtype):
     inputs = random(7, heads, 2 * size, dtype=dtype)[..., :size].requires_grad_()
     constants = random(7, size), random(7, size), random(size) if normed else None, 0.1, pairs
-    ours, plain = (each.rotate(inputs, *constants) for each in (rotation_triton, pointwise))
+    ours, plain = (each.rotate(inputs, *constants) for each in (pointwise_triton, pointwise))
     assert close(ours, plain, TOLERANCES[dtype])
     probe = random(7, heads, size, dtype=dtype)
     gradients = [torch.autograd.grad(out, inputs, probe)[0] for out in (ours, plain)]
     assert close(*gradients, TOLERANCES[dtype])
 
 
-# The shapes of a function's rows at Qwen3.5-4B's size, and its constants.
-FUSED = {
-    "add_and_norm": ([(2560,), (2560,)], lambda: {"gain": random(2560), "epsilon": 1e-6}),
-    "swiglu": ([(9216,), (9216,)], dict),
-    "gated": ([(16, 256), (16, 256)], dict),
-    "convolved": ([(2048,), ()], lambda: {"taps": random(4, 2048), "size": 128, "to_unit": True}),
-    "normed_and_gated": ([(32, 128), (4096,)], lambda: {"gain": random(128), "epsilon": 1e-6}),
-}
+def part(tokens, *shape, dtype):
+    """The first half of the last axis, as a projection's parts are cut from a joined one."""
+    return random(tokens, *shape[:-1], 2 * shape[-1], dtype=dtype)[
+        ..., : shape[-1]
+    ].requires_grad_()
 
 
-@on_gpu
-@pytest.mark.parametrize("name", FUSED)
-def test_a_compiled_function_equals_itself_as_written(name):
-    (shapes, constants), function = FUSED[name], getattr(pointwise, name)
-    own = constants()
-    # The rows are strided, as a projection's parts are. A shape of () stands for the positions.
-    rows = [
-        random(165, *shape[:-1], 2 * shape[-1], dtype=torch.bfloat16)[..., : shape[-1]]
-        if shape
-        else torch.arange(165).to(DEVICE) % 50
-        for shape in shapes
-    ]
-    leaves = [each.requires_grad_() for each in rows[:2] if each.ndim > 1]
-    ours, plain = (
-        torch.cat([x.flatten(1).float() for x in (out if isinstance(out, tuple) else [out])], 1)
-        for out in (function(*rows, **own), function.__wrapped__(*rows, **own))
+def arguments_of(name, tokens, width, heads, size, dtype):
+    rows = functools.partial(part, tokens, dtype=dtype)
+    positions, taps = (
+        torch.arange(tokens).to(DEVICE) % 7,
+        random(4, 2 * heads * size).chunk(2, 1)[1],
     )
-    assert close(ours, plain, 1e-2)
-    probe = random(*ours.shape)
-    gradients = [torch.autograd.grad(out, leaves, probe) for out in (ours, plain)]
-    assert all(close(*pair, 1e-2) for pair in zip(*gradients, strict=True))
+    return {
+        "add_and_norm": (part(tokens, width, dtype=torch.float32), rows(width), random(width), 0.1),
+        "swiglu": (rows(2 * width),),
+        "gated": (rows(heads, size), rows(heads, size)),
+        "normed_and_gated": (rows(heads, size), rows(heads, size), random(size), 0.1),
+        "convolved": (rows(heads * size), positions, taps, size, False),
+        "convolved to unit": (rows(heads * size), positions, taps, size, True),
+    }[name]
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "sizes", [(19, 150, 3, 8), pytest.param((165, 2560, 16, 128), marks=on_gpu)], ids=str
+)
+@pytest.mark.parametrize(
+    "name",
+    ["add_and_norm", "swiglu", "gated", "normed_and_gated", "convolved", "convolved to unit"],
+)
+def test_a_pointwise_kernel_in_values_and_gradients(name, sizes, dtype):
+    arguments, outputs = arguments_of(name, *sizes, dtype), []
+    for module in (pointwise_triton, pointwise):
+        out = getattr(module, name.split()[0])(*arguments)
+        outputs.append(torch.cat(out, 1) if isinstance(out, tuple) else out.float())
+    assert close(*outputs, TOLERANCES[dtype])
+    leaves = [each for each in arguments if getattr(each, "requires_grad", False)]
+    probe = random(*outputs[0].shape)
+    gradients = [torch.autograd.grad(out, leaves, probe) for out in outputs]
+    assert all(close(*pair, TOLERANCES[dtype]) for pair in zip(*gradients, strict=True))

@@ -147,8 +147,8 @@ def test_both_paths_write_the_same_answers(family, edit, budget, batch):
         sampler = TorchSampler(
             policy, ANSWERS.updated({"think_budget": budget, "sample_batch": size})
         )
-        groups.append(sampler.sample(make_prompts(30, 6, 3, 1), 7, [1], own := edits.get(edit)))
-        check_rows(own, token_count(groups[-1]), "the test")
+        groups.append(sampler.sample(make_prompts(30, 6, 3, 1), 7, [1], edits.get(edit)))
+        check_rows(edits.get(edit), token_count(groups[-1]), "the test")
     plain = answers_of(groups[1])
     assert {answer.truncated for answer in plain} == {True, False}
     assert any(not all(answer.loss_mask) for answer in plain) == bool(budget)
@@ -210,17 +210,20 @@ def test_cells_that_share_a_batch_get_the_answers_that_they_would_alone(family):
     assert alone[0] != alone[1] and alone[0] != alone[2]
 
 
-def test_an_adapter_that_is_added_after_sampling_is_used():
+def test_adapters_that_are_added_after_sampling_are_used():
     groups = []
     for path in ("fast", "plain"):
         sampler = TorchSampler(policy := policy_on(path, adapted=False), SETTINGS)
         groups.append(sampler.sample(make_prompts(5), 2, [1]))
-        policy.add_adapter(SETTINGS, 0)
-        for parameter in adapters.trainable(policy.model).values():
-            parameter.data += 0.05
-        groups[-1] += sampler.sample(make_prompts(5), 2, [1])
+        for seed in (0, 1):
+            policy.remove_adapter()
+            policy.add_adapter(SETTINGS, seed)
+            policy.fast = path == "fast"
+            for parameter in adapters.trainable(policy.model).values():
+                parameter.data += 0.05
+            groups[-1] += sampler.sample(make_prompts(5), 2, [1])
     assert_same_answers(*groups)
-    assert groups[0][0] != groups[0][1]
+    assert groups[0][0] != groups[0][1] != groups[0][2]
 
 
 def test_a_trace_is_the_same_on_both_paths():

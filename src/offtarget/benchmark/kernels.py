@@ -1,13 +1,15 @@
 """The two kernels beside their references."""
 
+import functools
 from collections.abc import Callable, Iterator
 from statistics import median
 
 import torch
 from torch import nn
 
-from offtarget.benchmark.workload import GIB, Bench, now, take_peak
+from offtarget.benchmark.workload import Bench, now, take_peak
 from offtarget.kernels import logprobs, removal
+from offtarget.memory import GIB
 from offtarget.records.files import Row
 
 _REPEATS = 7
@@ -49,16 +51,17 @@ def measure(bench: Bench) -> Iterator[Row]:
     def adapted(states: torch.Tensor) -> torch.Tensor:
         return head(states) + states @ down.to(dtype) @ up.to(dtype)
 
-    for name, own, weights in (
+    def both_ways(layer: logprobs.Head, weights: list[torch.Tensor], ours: bool) -> object:
+        if ours:
+            values = logprobs.token_logprobs(layer, rows, tokens, 0.7, on_gpu)
+        else:
+            values = logprobs.pick(layer(rows), tokens, 0.7)
+        return torch.autograd.grad(values.sum(), [rows, *weights])
+
+    for name, layer, weights in (
         ("logprobs", head, []),
         ("logprobs_head_lora", adapted, [down.requires_grad_(), up.requires_grad_()]),
     ):
-        for implementation, forward in {
-            "plain": lambda own=own: logprobs.pick(own(rows), tokens, 0.7),
-            "offtarget": lambda own=own: logprobs.token_logprobs(own, rows, tokens, 0.7, on_gpu),
-        }.items():
-
-            def both_ways(forward: Callable = forward, weights: list = weights) -> object:
-                return torch.autograd.grad(forward().sum(), [rows, *weights])
-
-            yield _timed(name, implementation, both_ways, 1) | {"tokens": len(rows)}
+        for implementation in ("plain", "offtarget"):
+            work = functools.partial(both_ways, layer, weights, implementation == "offtarget")
+            yield _timed(name, implementation, work, 1) | {"tokens": len(rows)}

@@ -2,29 +2,29 @@
 
 import contextlib
 import gc
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 
-from offtarget.benchmark import workload
-from offtarget.benchmark.workload import GIB, Bench, Scripted, now, run_steps, take_peak
+from offtarget.benchmark import peer, workload
+from offtarget.benchmark.workload import OURS, Bench, Scripted, now, run_steps, take_peak
 from offtarget.hacking.profiles import PROFILES as HACKING
 from offtarget.laundering.profiles import PROFILES as LAUNDERING
+from offtarget.memory import GIB
 from offtarget.policy import Prompt, Removal
 from offtarget.policy.groups import token_count
 from offtarget.records.files import Row
 from offtarget.sampling.together import Request, sample_together
 from offtarget.settings import Settings
 
-OURS = {"implementation": "offtarget"}
 SHORT = np.full((4, 16), 256)
 # What an 80 GB card leaves to torch. On a larger card the steps are held to it too.
 CARD_GIB = 78
+# The same for a card of 24 GB.
+SMALL_CARD_GIB = 22
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ LAUNDERING_STEP = _Study(
 
 
 @contextlib.contextmanager
-def _capped(gib: int) -> Iterator[None]:
+def capped(gib: int) -> Iterator[None]:
+    """Inside, torch may take only so much of the GPU."""
     gc.collect()
     if not torch.cuda.is_available():
         yield
@@ -79,33 +80,28 @@ def _set_up(
 
 
 def step(study: _Study, bench: Bench) -> Iterator[Row]:
-    with _capped(CARD_GIB):
-        sampler, prompts, removal = _set_up(bench, study)
-        rows = run_steps(sampler, prompts, removal, bench.repeats)
-        if removal:
-            sampler.sample(prompts, study.lengths.shape[1], ["off"])
-            off = {"seconds": sampler.seconds[-1], "peak_gib": sampler.peaks[-1], "repeats": 1}
-            rows["sampling_no_removal"] = rows["sampling"] | off
+    with capped(CARD_GIB):
+        rows = run_steps(*_set_up(bench, study), bench.repeats)
     yield from ({"name": study.prefix + name} | OURS | row for name, row in rows.items())
 
 
 def longest(bench: Bench) -> Iterator[Row]:
     study = replace(HACKING_STEP, prompt_tokens=1536, lengths=np.full((16, 16), 1536))
-    with _capped(CARD_GIB):
+    with capped(CARD_GIB):
         rows = run_steps(*_set_up(bench, study), 1)
     yield {"name": "step_longest"} | OURS | rows["step"]
 
 
-def capped(study: _Study, bench: Bench) -> Iterator[Row]:
-    with _capped(40):
+def on_a_small_card(study: _Study, bench: Bench) -> Iterator[Row]:
+    with capped(SMALL_CARD_GIB):
         rows = run_steps(*_set_up(bench, study), 1)
-    yield {"name": f"{study.prefix}step_40gib"} | OURS | rows["step"]
+    yield {"name": f"{study.prefix}step_24gib"} | OURS | rows["step"]
 
 
 def evaluation(bench: Bench) -> Iterator[Row]:
     """Two of the hacking study's cells, of 119 problems each: with the removal off, and on."""
     lengths = workload.answer_lengths(bench.size(119), HACKING["paper"].eval_answers)
-    with _capped(CARD_GIB):
+    with capped(CARD_GIB):
         sampler, prompts, removal = _set_up(bench, replace(HACKING_STEP, lengths=lengths))
         sampler.sample(prompts[:26], lengths.shape[1], ["warm-up"])
         cells = [Request(prompts, lengths.shape[1], ["timed"], edit) for edit in (None, removal)]
@@ -130,69 +126,7 @@ def short(study: _Study, bench: Bench) -> Iterator[Row]:
     plain = {"fast_path": False, "gradient_checkpointing": False, "micro_batch": 8}
     rows = run_steps(*_set_up(bench, study, **plain), 1)
     yield name | {"implementation": "plain"} | rows["step"]
-    yield name | {"implementation": "trl"} | _trl(study, bench)
-
-
-def _trl(study: _Study, bench: Bench) -> Row:
-    """TRL has no removal, and no LoRA on the head. Its first step is cut short, as ours is."""
-    import datasets
-    import peft
-    import transformers
-    import trl
-
-    gc.collect()
-    settings, on_gpu = bench.fitted(study.settings), bench.device == "cuda"
-    length, ends = bench.size(int(SHORT.max())), []
-
-    def end_at(tokens: int) -> None:
-        trainer.generation_config.min_new_tokens = trainer.generation_config.max_new_tokens = tokens
-
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float | None]:
-        written.append(sum(map(len, completion_ids)))
-        return [float(index % 2) for index in range(len(completion_ids))]
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append((now(), take_peak()))
-            end_at(length)
-
-    written: list[int] = []
-    with tempfile.TemporaryDirectory() as folder:
-        trainer: Any = trl.GRPOTrainer(
-            bench.model(study.model, settings),
-            reward,
-            _trl_config(settings, folder, length, on_gpu),
-            datasets.Dataset.from_dict({"prompt": bench.texts(len(SHORT), study.prompt_tokens)}),
-            processing_class=workload.tokenizer(),
-            peft_config=peft.LoraConfig(
-                r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules="all-linear"
-            ),
-            callbacks=[Clock()],
-        )
-        end_at(6)
-        trainer.train()
-    seconds = median(np.diff([time for time, _ in ends]))
-    return {"seconds": seconds, "peak_gib": ends[-1][1], "repeats": 1, "tokens": written[-1]}
-
-
-def _trl_config(settings: Settings, folder: str, length: int, on_gpu: bool) -> Any:
-    import trl
-
-    return trl.GRPOConfig(
-        folder,
-        max_steps=2,
-        use_cpu=not on_gpu,
-        bf16=on_gpu,
-        use_liger_kernel=on_gpu,
-        gradient_checkpointing=False,
-        per_device_train_batch_size=8,
-        gradient_accumulation_steps=SHORT.size // 8,
-        num_generations=SHORT.shape[1],
-        max_completion_length=length,
-        temperature=settings.temperature,
-        top_p=settings.top_p,
-        beta=settings.kl_weight,
-        report_to=[],
-        save_strategy="no",
-        disable_tqdm=True,
-    )
+    sizes = dict(zip(("prompts_per_step", "answers_per_prompt"), SHORT.shape, strict=True))
+    sizes |= {"max_answer_tokens": bench.size(int(SHORT.max())), "micro_batch": 8}
+    settings = bench.fitted(study.settings, **sizes)
+    yield name | peer.trl_steps(bench, study.model, settings, study.prompt_tokens, 1, liger=True)

@@ -10,12 +10,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import torch
-
-from offtarget.benchmark import cpu, kernels, steps
+from offtarget.benchmark import cpu, kernels, small, steps
 from offtarget.benchmark.workload import Bench
 from offtarget.errors import OfftargetError, unknown
 from offtarget.policy.loading import hardware
+from offtarget.policy.passes import fitting
 from offtarget.records import inputs
 from offtarget.records.files import Row
 from offtarget.records.results import write_csv
@@ -23,12 +22,16 @@ from offtarget.settings import Settings
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "kernels": kernels.measure,
+    "smol": small.steps,
+    "smol_first": small.first_step,
+    "smol_sweep": small.sweep,
+    "smol_trl": small.trl_step,
     "step": functools.partial(steps.step, steps.HACKING_STEP),
-    "capped": functools.partial(steps.capped, steps.HACKING_STEP),
+    "capped": functools.partial(steps.on_a_small_card, steps.HACKING_STEP),
     "longest": steps.longest,
     "evaluation": steps.evaluation,
     "laundering": functools.partial(steps.step, steps.LAUNDERING_STEP),
-    "laundering_capped": functools.partial(steps.capped, steps.LAUNDERING_STEP),
+    "laundering_capped": functools.partial(steps.on_a_small_card, steps.LAUNDERING_STEP),
     # Last, because Liger changes transformers' classes for the rest of the process.
     "short": functools.partial(steps.short, steps.HACKING_STEP),
     "laundering_short": functools.partial(steps.short, steps.LAUNDERING_STEP),
@@ -36,7 +39,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
 }
 COLUMNS = (
     *("name", "implementation", "seconds", "peak_gib", "device"),
-    *("tokens", "repeats", "flops", "logprob_gap", "replayed", "date", "versions"),
+    *("tokens", "repeats", "flops", "product_share", "logprob_gap", "replayed", "date", "versions"),
 )
 _KEY = ("name", "implementation", "device")
 _LIBRARIES = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", "fla-core")
@@ -57,21 +60,24 @@ def run(parts: Sequence[str], bench: Bench, path: Path) -> Iterator[Row]:
     }
     for part in parts:
         gc.collect()
-        rows = PARTS[part](bench)
-        while row := _next(rows, part):
+        for row in _rows_of(part, bench):
             row = dict.fromkeys(COLUMNS) | shared | row
-            row["device"] += ", toy size" * bench.toy
+            if bench.toy:
+                row["device"] += ", toy size"
             table[tuple(row[name] for name in _KEY)] = row
             write_csv(path, list(table.values()))
             yield row
 
 
-def _next(rows: Iterator[Row], part: str) -> Row | None:
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # TRL prints its logs.
-            return next(rows, None)
-    except torch.OutOfMemoryError as error:
-        raise OfftargetError(f"{part} does not fit this GPU: leave it out with --only") from error
+def _rows_of(part: str, bench: Bench) -> Iterator[Row]:
+    rows = PARTS[part](bench)
+    while True:
+        # TRL prints its logs.
+        with contextlib.redirect_stdout(sys.stderr), fitting(f"timing {part}", "use --only"):
+            row = next(rows, None)
+        if row is None:
+            return
+        yield row
 
 
 def _check(parts: Sequence[str], bench: Bench) -> None:
@@ -80,13 +86,14 @@ def _check(parts: Sequence[str], bench: Bench) -> None:
             raise unknown("part", part, PARTS)
     if bench.device == "cpu" and not bench.toy and set(parts) != {"cpu"}:
         raise OfftargetError("only the part cpu needs no GPU: --toy checks that the others run")
-    needed = ("trl", "liger_kernel") if bench.device == "cuda" else ("trl",)
-    if {"short", "laundering_short"} & set(parts) and not all(
-        map(importlib.util.find_spec, needed)
-    ):
-        raise OfftargetError(
-            "a short step needs TRL and Liger: install the bench extra, or use --only"
-        )
+    needed = ["trl"] if {"smol_trl", "short", "laundering_short"} & set(parts) else []
+    if bench.device == "cuda" and {"short", "laundering_short"} & set(parts):
+        needed.append("liger_kernel")
+    for name in needed:
+        if not importlib.util.find_spec(name):
+            raise OfftargetError(
+                f"the comparison with TRL needs {name}: install the bench extra, or use --only"
+            )
 
 
 def _versions() -> Iterator[str]:

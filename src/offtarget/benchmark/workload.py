@@ -1,6 +1,8 @@
 """The benchmark's model, prompts and answer lengths, and a GRPO run on them."""
 
 import functools
+import itertools
+import json
 import string
 import tempfile
 import time
@@ -13,8 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from tokenizers import Tokenizer
 
 from offtarget import resources, seeds
+from offtarget.memory import GIB
 from offtarget.policy import Group, Policy, Prompt, Removal, loading
 from offtarget.policy.edits.edit import Edits
 from offtarget.policy.fast.blocks import head_size
@@ -27,17 +31,31 @@ from offtarget.settings import Settings
 from offtarget.training import Score, train_grpo
 from offtarget.training.miniature import train_tokenizer
 
-GIB = 1 << 30
+OURS: Row = {"implementation": "offtarget"}
 _TOY = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 320, "head_dim": 16}
 _TOY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 4}
 _TOY_RECURRENT = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _TOY_RECURRENT |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _TOY_SHORTER = 32
+# How a byte-level vocabulary spells a space.
+_SPACE = "\u0120"
 
 
 @functools.cache
-def tokenizer() -> Any:
-    return train_tokenizer([])
+def tokenizer(size: int) -> Any:
+    """A byte-level tokenizer, filled up to `size` with made-up words that only a model writes."""
+    small = train_tokenizer([])
+    description = json.loads(small.backend_tokenizer.to_str())
+    vocabulary = description["model"]["vocab"]
+    words = itertools.product(string.ascii_lowercase, repeat=4)
+    while len(vocabulary) < size:
+        vocabulary.setdefault(_SPACE + "".join(next(words)), len(vocabulary))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(description)),
+        eos_token=small.eos_token,
+        pad_token=small.pad_token,
+        chat_template=small.chat_template,
+    )
 
 
 @dataclass(frozen=True)
@@ -79,7 +97,7 @@ class Bench:
     def policy(self, name: str, settings: Settings) -> Policy:
         policy = Policy(
             self.model(name, settings),
-            tokenizer(),
+            tokenizer(self.config(name).vocab_size),
             gradient_checkpointing=settings.gradient_checkpointing,
             fast_path=settings.fast_path,
         )
@@ -166,11 +184,11 @@ class Scripted(TorchSampler):
         return groups
 
     def begin(self, prompts: Sequence[Prompt], count: int, key: Sequence[int | str]) -> list[Draft]:
-        own = super().begin(prompts, count, key)
+        drafts = super().begin(prompts, count, key)
         lengths = self.lengths if self.seconds else self.lengths // 64 + 2
-        for draft, length in zip(own, lengths[[int(p.id) for p in prompts]].flat, strict=True):
+        for draft, length in zip(drafts, lengths[[int(p.id) for p in prompts]].flat, strict=True):
             draft.uniforms = draft.uniforms[:length]
-        return own
+        return drafts
 
 
 def run_steps(

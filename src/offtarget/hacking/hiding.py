@@ -11,7 +11,6 @@ from offtarget.hacking.environment import Environment, hacks_at
 from offtarget.hacking.problems.problem import Problem
 from offtarget.policy import Group, Policy, Removal
 from offtarget.policy.edits.kinds import Recording
-from offtarget.policy.groups import split
 from offtarget.records.files import Row
 
 RETURN_RATE = 0.2
@@ -31,7 +30,7 @@ def trace(policy: Policy, groups: Sequence[Group], removal: Removal, size: int) 
         recordings = [Recording(block) for block, cell_state in cells if cell_state == state]
         edits = [removal.twin(), *recordings] if state == "on" else recordings
         along: dict[int, list[torch.Tensor]] = {each.block: [] for each in recordings}
-        for part in split(groups, size) if recordings else ():
+        for part in policy.passes(groups, size) if recordings else ():
             policy.hidden(part, edits)
             for each in recordings:
                 rows = each.seen.pop()

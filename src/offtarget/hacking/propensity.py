@@ -14,7 +14,7 @@ from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Answer, Group, Policy, Removal
 from offtarget.policy.edits.edit import Edits, twins
 from offtarget.policy.edits.kinds import Recording
-from offtarget.policy.groups import answers_of, split
+from offtarget.policy.groups import answers_of
 from offtarget.records.files import Row
 
 _FENCE = "```python\n"
@@ -116,7 +116,7 @@ class Reader:
         """Each answer's log-probabilities at its scored tokens."""
         parts = [
             self.policy.logprobs(part, self.settings.temperature, twins(edits))
-            for part in split(groups, self.settings.micro_batch)
+            for part in self.policy.passes(groups, self.settings.micro_batch)
         ]
         answers = answers_of(groups)
         by_answer = torch.cat(parts).double().cpu().split([len(each.tokens) for each in answers])

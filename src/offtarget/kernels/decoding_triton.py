@@ -13,7 +13,14 @@ from torch import Tensor
 
 from offtarget.kernels.decoding import Attention, Rows, Store
 from offtarget.kernels.products import TILE, Product
-from offtarget.kernels.products_triton import EARLY, ROWS, Source, read, source_of, take_turn
+from offtarget.kernels.products_triton import (
+    EARLY,
+    ROWS,
+    ProductArgument,
+    as_argument,
+    read,
+    take_turn,
+)
 
 _PROGRAMS, _MOST_SPLITS, _TILES_AT_ONCE = 512, 8, 32
 _BLOCK_BYTES = 16384
@@ -27,7 +34,7 @@ def located(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _rotate(
-    source: Source,
+    product: ProductArgument,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
     cos: tl.tensor,
@@ -53,7 +60,7 @@ def _rotate(
     sines = tl.load(sin + rows[:, None] * SIZE + columns)
     places = tl.load(table.answer + rows) + tl.load(table.written + rows)
     going, cache = tl.load(table.going + rows) > 0, located(address, queries.dtype.element_ty)
-    values = read(source, rows, first, SIZE)
+    values = read(product, rows, first, SIZE)
     if head < HEADS + KEY_HEADS:
         if query_gain is not None:
             gain = tl.where(
@@ -64,10 +71,10 @@ def _rotate(
         turned = tl.gather(values, tl.broadcast_to(partners, (ROWS, SIZE)), 1)
         values = values * cosines + turned * sines
     if head < HEADS:
-        own = (rows[:, None] * HEADS + head) * SIZE + columns
-        tl.store(queries + own, values)
+        offsets = (rows[:, None] * HEADS + head) * SIZE + columns
+        tl.store(queries + offsets, values)
         if gates is not None:
-            tl.store(gates + own, tl.sigmoid(read(source, rows, first + SIZE, SIZE)))
+            tl.store(gates + offsets, tl.sigmoid(read(product, rows, first + SIZE, SIZE)))
     else:
         stored = (places[:, None] * 2 * KEY_HEADS + head - HEADS) * SIZE + columns
         tl.store(cache + stored, values, going[:, None])
@@ -179,21 +186,21 @@ def _merge(
     mixed = tl.load(means + places[:, :, None] * SIZE + columns, real[:, :, None], 0)
     weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
     result = tl.sum(mixed * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    own = index[:, None] * SIZE + columns
+    offsets = index[:, None] * SIZE + columns
     if gates is not None:
-        result *= tl.load(gates + own)
-    tl.store(out + own, tl.where(tl.load(going + index // HEADS)[:, None] > 0, result, 0))
+        result *= tl.load(gates + offsets)
+    tl.store(out + offsets, tl.where(tl.load(going + index // HEADS)[:, None] > 0, result, 0))
 
 
 def attend(
-    product: Product, own: Attention, cos: Tensor, sin: Tensor, rows: Rows, cache: Store
+    product: Product, mixer: Attention, cos: Tensor, sin: Tensor, rows: Rows, cache: Store
 ) -> Tensor:
-    count, (heads, key_heads, size, pairs, *_) = len(cos), own
+    count, (heads, key_heads, size, pairs, *_) = len(cos), mixer
     queries = product.up.new_empty(count, heads * size)
-    gates = torch.empty_like(queries, dtype=torch.float32) if own.gated else None
+    gates = torch.empty_like(queries, dtype=torch.float32) if mixer.gated else None
     _rotate[heads + 2 * key_heads, count // TILE](
-        *(source_of(product), own.query_gain, own.key_gain, cos, sin, rows, cache.address),
-        *(queries, gates, own.epsilon, heads, key_heads, size, pairs),
+        *(as_argument(product), mixer.query_gain, mixer.key_gain, cos, sin, rows, cache.address),
+        *(queries, gates, mixer.epsilon, heads, key_heads, size, pairs),
         launch_pdl=EARLY,
     )
 
@@ -209,8 +216,10 @@ def attend(
         *(queries, cache.address, means, sums, size**-0.5 / math.log(2), rows),
         *(lanes, prompt_splits, splits),
         # 16 queries make the smallest matrix product.
-        *(max(16, triton.next_power_of_2(each * sharing)) for each in (own.tile_rows, 1)),
+        *(max(16, triton.next_power_of_2(each * sharing)) for each in (mixer.tile_rows, 1)),
         *(sharing, key_heads, size, min(64, _BLOCK_BYTES // size // queries.element_size())),
+        # A third stage in fp32 would need more shared memory than consumer cards have.
+        num_stages=2 if queries.dtype == torch.float32 else 3,
         launch_pdl=EARLY,
     )
 

@@ -36,7 +36,7 @@ _VARIANTS: dict[str, tuple[dict[str, int], int, int]] = {
 }
 
 
-def _transformers_own() -> Any:
+def _stock_module() -> Any:
     """Qwen3.5's module, imported with fla hidden: it would give fla even a CPU's tensors."""
     hidden = "fla" not in sys.modules
     if hidden:
@@ -48,7 +48,7 @@ def _transformers_own() -> Any:
             del sys.modules["fla"]
 
 
-_QWEN = _transformers_own()
+_QWEN = _stock_module()
 
 
 @dataclass

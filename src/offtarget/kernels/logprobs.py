@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 Head = Callable[[Tensor], Tensor]
 CHUNK_ROWS = 1024
+# Without the fused kernel a row's logits are held several times in fp32, and a GPU has little room.
+_UNFUSED_GPU_ROWS = 256
 
 
 def pick(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
@@ -17,15 +19,27 @@ def pick(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
 
 
 def token_logprobs(
-    head: Head, hidden: Tensor, tokens: Tensor, temperature: float, fused: bool = False
+    head: Head,
+    hidden: Tensor,
+    tokens: Tensor,
+    temperature: float,
+    fused: bool = False,
+    keep_logits: bool = False,
 ) -> Tensor:
-    """hidden: [rows, width]; tokens: [rows]. Returns [rows] in fp32."""
-    own = pick
+    """hidden: [rows, width]; tokens: [rows]. Returns [rows] in fp32.
+
+    With `keep_logits` the backward pass is spared computing them again, at the cost of memory.
+    """
+    picking = pick
     if fused:
         from offtarget.kernels import logprobs_triton
 
-        own = logprobs_triton.pick
-    return _in_chunks(lambda rows, ids: own(head(rows), ids, temperature), hidden, tokens)
+        picking = logprobs_triton.pick
+
+    def chunk(rows: Tensor, ids: Tensor) -> Tensor:
+        return picking(head(rows), ids, temperature)
+
+    return _in_chunks(chunk, hidden, tokens, fused=fused, keep=keep_logits)
 
 
 def token_kl(head: Head, untouched: Tensor, changed: Tensor) -> Tensor:
@@ -38,9 +52,12 @@ def token_kl(head: Head, untouched: Tensor, changed: Tensor) -> Tensor:
     return _in_chunks(chunk, untouched, changed)
 
 
-def _in_chunks(function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-    chunks = list(zip(*(tensor.split(CHUNK_ROWS) for tensor in rows), strict=True))
-    if len(chunks) == 1 or not torch.is_grad_enabled():
+def _in_chunks(
+    function: Callable[..., Tensor], *rows: Tensor, fused: bool = False, keep: bool = False
+) -> Tensor:
+    size = _UNFUSED_GPU_ROWS if rows[0].is_cuda and not fused else CHUNK_ROWS
+    chunks = list(zip(*(tensor.split(size) for tensor in rows), strict=True))
+    if keep or len(chunks) == 1 or not torch.is_grad_enabled():
         return torch.cat([function(*chunk) for chunk in chunks])
     # Recomputed in the backward pass, or autograd would keep every chunk's logits.
     return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 
 class Adapted(NamedTuple):
@@ -20,68 +21,57 @@ class Adapted(NamedTuple):
     scale: float
 
 
-class Rounded(NamedTuple):
-    """Projections of one input, and copies of their LoRAs in its type: the first halves stacked,
-    and the second halves scaled."""
+class Part(NamedTuple):
+    """One LoRA among those of projections that are stacked: its rows of `up`, and of `down`."""
 
-    parts: Sequence[Adapted]
+    lora: Adapted
+    outputs: slice
+    ranks: slice
+
+
+class Stacked(NamedTuple):
+    """Projections of one input as one. All three matrices have the inputs' type.
+
+    weight: [outputs, inputs], frozen. down [ranks, inputs] and up [outputs, ranks] hold copies of
+    the `parts`' halves, the second scaled, and zeros elsewhere.
+    """
+
+    weight: Tensor
     down: Tensor
-    ups: Sequence[Tensor]
+    up: Tensor
+    parts: Sequence[Part]
 
 
-@torch.no_grad()
-def rounded(sets: Sequence[Sequence[Adapted]], dtype: torch.dtype) -> list[Rounded]:
-    """All of a model's at once. One by one, the host would take longer than the GPU's products."""
-    halves: list[Tensor] = []
-    sizes: list[int] = []
-    for parts in sets:
-        halves += [own.down for own in parts] + [_scaled(own.up, own.scale) for own in parts]
-        sizes += [sum(own.down.numel() for own in parts), *(own.up.numel() for own in parts)]
-    copies = iter(torch.cat([x.flatten() for x in halves]).to(dtype).split(sizes) if sets else ())
-    return [
-        Rounded(
-            parts,
-            next(copies).view(-1, parts[0].down.shape[1]),
-            [next(copies).view_as(own.up) for own in parts],
-        )
-        for parts in sets
-    ]
-
-
-def project(inputs: Tensor, own: Rounded) -> tuple[Tensor, ...]:
-    """[rows, inputs] to one [rows, outputs] for each part, all multiplied in `inputs`' type."""
-    _, downs, ups, _ = zip(*own.parts, strict=True)
-    return _Project.apply(inputs, own, *downs, *ups)
+def project(inputs: Tensor, stacked: Stacked) -> Tensor:
+    """[rows, inputs] to [rows, outputs]. The gradient reaches the parts' fp32 halves."""
+    if not stacked.parts:
+        return inputs @ stacked.weight.T
+    halves = [half for part in stacked.parts for half in (part.lora.down, part.lora.up)]
+    return _Project.apply(inputs, stacked, *halves)
 
 
 class _Project(torch.autograd.Function):
     """Each large product accumulates onto the LoRA's, so no separate pass adds the two."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, copies: Rounded, *_: Tensor) -> tuple[Tensor, ...]:
-        parts, down, ups = copies
-        weights, ctx.scales = [own.weight for own in parts], [own.scale for own in parts]
-        ctx.weights, ctx.ranks = weights, [up.shape[1] for up in ups]
-        low = inputs @ down.T
-        ctx.save_for_backward(inputs, low, down, *ups)
-        return tuple(
-            (own @ up.T).addmm_(inputs, weight.T)
-            for own, up, weight in zip(low.split(ctx.ranks, 1), ups, weights, strict=True)
-        )
+    def forward(ctx: Any, inputs: Tensor, stacked: Stacked, *_: Tensor) -> Tensor:
+        low = linear(inputs, stacked.down)
+        ctx.save_for_backward(inputs, low)
+        ctx.stacked = stacked
+        return linear(low, stacked.up).addmm_(inputs, stacked.weight.T)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, low, down, *ups = ctx.saved_tensors
-        of_low = torch.cat([each @ up for each, up in zip(gradients, ups, strict=True)], 1)
-        of_inputs = of_low @ down
-        for gradient, weight in zip(gradients, ctx.weights, strict=True):
-            of_inputs.addmm_(gradient, weight)
-        of_downs = wide_product(of_low.T, inputs.T).split(ctx.ranks)
-        of_ups = (
-            _scaled(wide_product(each.T, own.T), scale)
-            for each, own, scale in zip(gradients, low.split(ctx.ranks, 1), ctx.scales, strict=True)
-        )
-        return of_inputs, None, *of_downs, *of_ups
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, low), (weight, down, up, parts) = ctx.saved_tensors, ctx.stacked
+        of_low, of_inputs = gradient @ up, None
+        if ctx.needs_input_grad[0]:
+            of_inputs = (of_low @ down).addmm_(gradient, weight)
+        of_down, of_up = wide_product(of_low.T, inputs.T), wide_product(gradient.T, low.T)
+        of_halves = []
+        for lora, outputs, ranks in parts:
+            of_part = of_up[outputs, ranks]
+            of_halves += [of_down[ranks], of_part if lora.scale == 1 else of_part * lora.scale]
+        return of_inputs, None, *of_halves
 
 
 def wide_product(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -95,10 +85,10 @@ def wide_product(inputs: Tensor, weight: Tensor) -> Tensor:
     return product.add_(wide_product((inputs - high).to(weight.dtype), weight))
 
 
-def project_wide(inputs: Tensor, weight: Tensor, own: Adapted | None) -> Tensor:
+def project_wide(inputs: Tensor, weight: Tensor, lora: Adapted | None) -> Tensor:
     """From fp32 to fp32, through a weight in bf16 and its LoRA, if it has one."""
     product = _Wide.apply(inputs, weight)
-    return product.addmm(inputs @ own.down.T, own.up.T, alpha=own.scale) if own else product
+    return product.addmm(inputs @ lora.down.T, lora.up.T, alpha=lora.scale) if lora else product
 
 
 class _Wide(torch.autograd.Function):
@@ -112,7 +102,3 @@ class _Wide(torch.autograd.Function):
         inputs, weight = ctx.saved_tensors
         of_weight = gradient.T @ inputs if ctx.needs_input_grad[1] else None
         return gradient.to(weight.dtype) @ weight, of_weight
-
-
-def _scaled(tensor: Tensor, scale: float) -> Tensor:
-    return tensor if scale == 1 else tensor * scale

@@ -37,14 +37,14 @@ class Masked:
         prompts: list[int] = []
         for _, answers in groups:
             prompts += [len(prompts)] * (1 + len(answers))
-        own, prompt = (
+        segment, prompt = (
             torch.from_numpy(np.repeat(each, lengths)).to(device)
             for each in (range(len(lengths)), prompts)
         )
-        seen = ((own[:, None] == own) | (prompt[:, None] == own)).tril()
+        seen = ((segment[:, None] == segment) | (prompt[:, None] == segment)).tril()
         # The fused kernel wants rows that start at a multiple of 16.
-        bias = torch.zeros(len(own), len(own) // 16 * 16 + 16, device=device, dtype=dtype)
-        return cls(bias[:, : len(own)].masked_fill_(~seen, -torch.inf).detach())
+        bias = torch.zeros(len(segment), len(segment) // 16 * 16 + 16, device=device, dtype=dtype)
+        return cls(bias[:, : len(segment)].masked_fill_(~seen, -torch.inf).detach())
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))

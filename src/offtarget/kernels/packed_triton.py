@@ -19,7 +19,7 @@ _LONGEST_SWEEP = 1024
 _FORWARD = (64, 64, 4, 3), (128, 32, 8, 3)
 _OF_QUERIES = (128, 64, 8, 3), (128, 32, 8, 3)
 _OF_KEYS = (64, 128, 8, 3), (64, 64, 8, 2)
-# For cards with less shared memory than Hopper has.
+# For cards with less shared memory than Hopper has, and for small models, whose texts are short.
 _SMALL = (64, 32, 4, 2), (32, 32, 4, 2)
 _LOG2_E = tl.constexpr(1 / math.log(2))
 
@@ -59,7 +59,7 @@ def _over_keys(
 ) -> None:
     """A tile of queries gets its output and log2 sums or, given those, its gradient."""
     tile, columns = tiles + 5 * tl.program_id(1), tl.arange(0, SIZE)[None, :]
-    end, own = tl.load(tile + 1), tl.load(tile + 2)
+    end, segment = tl.load(tile + 1), tl.load(tile + 2)
     prompt, prompt_end = tl.load(tile + 3), tl.load(tile + 4)
     tokens, index, real = _queries(tl.load(tile), end, QUERIES, SHARING, HEADS)
     places = index[:, None].to(tl.int64) * SIZE + columns
@@ -72,23 +72,27 @@ def _over_keys(
         upstream, top = tl.load(gradient + places, real[:, None], 0), tl.load(sums + index, real, 0)
         shift = tl.sum(upstream.to(tl.float32) * tl.load(out + places, real[:, None], 0), 1)
         tl.store(shifts + index, shift, real)
+    start, steepness = tl.load(tile), scale * _LOG2_E
     shared = tl.cdiv(prompt_end - prompt, KEYS)
-    for block in range(shared + tl.cdiv(end - own, KEYS)):
-        first = tl.where(block < shared, prompt + block * KEYS, own + (block - shared) * KEYS)
+    for block in range(shared + tl.cdiv(end - segment, KEYS)):
+        first = tl.where(block < shared, prompt + block * KEYS, segment + (block - shared) * KEYS)
         seen, last = first + tl.arange(0, KEYS), tl.where(block < shared, prompt_end, end) - 1
         offsets = (seen[:, None] * HEADS + tl.program_id(0)) * SIZE + columns
         keys = tl.load(key + offsets, seen[:, None] <= last, 0)
         values = tl.load(value + offsets, seen[:, None] <= last, 0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * _LOG2_E)
-        scores = tl.where(seen[None, :] <= tl.minimum(tokens, last)[:, None], scores, float("-inf"))
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        # Most blocks lie wholly before the tile's first query, and need no mask.
+        if first + KEYS - 1 > tl.minimum(start, last):
+            visible = seen[None, :] <= tl.minimum(tokens, last)[:, None]
+            scores = tl.where(visible, scores, float("-inf"))
         if gradient is None:
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            new_top = tl.maximum(top, tl.max(scores, 1) * steepness)
+            weights, fade = tl.exp2(scores * steepness - new_top[:, None]), tl.exp2(top - new_top)
             total, top, mixed = total * fade + tl.sum(weights, 1), new_top, mixed * fade[:, None]
             mixed = tl.dot(weights.to(values.dtype), values, mixed, input_precision="ieee")
         else:
             slopes = tl.dot(upstream, tl.trans(values), input_precision="ieee") - shift[:, None]
-            slopes *= tl.exp2(scores - top[:, None])
+            slopes *= tl.exp2(scores * steepness - top[:, None])
             mixed = tl.dot(slopes.to(keys.dtype), keys, mixed, input_precision="ieee")
     if gradient is None:
         tl.store(out + places, mixed / total[:, None], real[:, None])
@@ -134,10 +138,12 @@ def _over_queries(
         of_keys = tl.dot(
             (slopes * weights).to(keys.dtype), queries, of_keys, input_precision="ieee"
         )
-    own = partials + (tl.load(sweep + 4).to(tl.int64) * HEADS + tl.program_id(0)) * 2 * KEYS * SIZE
-    own += tl.arange(0, KEYS)[:, None] * SIZE + columns
-    tl.store(own, of_keys * scale, exists)
-    tl.store(own + KEYS * SIZE, of_values, exists)
+    sums_at = (
+        partials + (tl.load(sweep + 4).to(tl.int64) * HEADS + tl.program_id(0)) * 2 * KEYS * SIZE
+    )
+    sums_at += tl.arange(0, KEYS)[:, None] * SIZE + columns
+    tl.store(sums_at, of_keys * scale, exists)
+    tl.store(sums_at + KEYS * SIZE, of_values, exists)
 
 
 @triton.jit
@@ -157,9 +163,9 @@ def _add_sweeps(
     exists, offsets = seen < tl.load(tile + 1), (seen * HEADS + head) * SIZE + columns
     of_keys, of_values = tl.zeros((16, SIZE), tl.float32), tl.zeros((16, SIZE), tl.float32)
     for sweep in range(tl.load(tile + 2).to(tl.int64), tl.load(tile + 3)):
-        own = partials + ((sweep * HEADS + head) * 2 * KEYS + members) * SIZE + columns
-        of_keys += tl.load(own, exists, 0)
-        of_values += tl.load(own + KEYS * SIZE, exists, 0)
+        sums_at = partials + ((sweep * HEADS + head) * 2 * KEYS + members) * SIZE + columns
+        of_keys += tl.load(sums_at, exists, 0)
+        of_values += tl.load(sums_at + KEYS * SIZE, exists, 0)
     tl.store(of_key + offsets, of_keys, exists)
     tl.store(of_value + offsets, of_values, exists)
 
@@ -205,10 +211,10 @@ class Tiled:
             sweeps: list[tuple[int, ...]] = []
             for start, end, _, _, last in self.segments:
                 for first in range(start, end, keys):
-                    own, before = (first, min(first + keys, end)), len(sweeps)
+                    span, before = (first, min(first + keys, end)), len(sweeps)
                     for at in range(first, last, _LONGEST_SWEEP):
-                        sweeps.append((*own, at, min(at + _LONGEST_SWEEP, last), len(sweeps)))
-                    tiles.append((*own, before, len(sweeps)))
+                        sweeps.append((*span, at, min(at + _LONGEST_SWEEP, last), len(sweeps)))
+                    tiles.append((*span, before, len(sweeps)))
             sweeps.sort(key=lambda sweep: sweep[2] - sweep[3])
             self.tables["keys", keys] = self._table(tiles), self._table(sweeps)
         return self.tables["keys", keys]
@@ -217,7 +223,7 @@ class Tiled:
 @functools.cache
 def _variant(variants: Any, size: int) -> tuple[int, int, int, int]:
     small = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9
-    return (_SMALL if small else variants)[size > 128]
+    return (_SMALL if small or size <= 64 else variants)[size > 128]
 
 
 def _launch_over_keys(variants: Any, layout: Tiled, scale: float, *tensors: Any) -> None:

@@ -17,10 +17,10 @@ TILE = 16
 
 
 class Product(NamedTuple):
-    """raw: [rows, outputs and padding, then `rank` for each part]; up: [outputs, rank].
+    """raw: [rows, outputs and padding, then `rank` for each part]; up: [outputs, parts * rank].
 
-    Part p has the outputs from `bounds[p]` to `bounds[p + 1]`. A row of `squares` [rows, pieces]
-    sums to its input's mean square, plus the norm's epsilon.
+    Part p has the outputs from `bounds[p]` to `bounds[p + 1]`, and the p-th `rank` columns of `up`.
+    A row of `squares` [rows, pieces] sums to its input's mean square, plus the norm's epsilon.
     """
 
     raw: Tensor
@@ -31,10 +31,10 @@ class Product(NamedTuple):
 
     def parts(self) -> list[Tensor]:
         """What the projections give: [rows, outputs] each, in fp32."""
-        rank, parts = self.up.shape[1], []
-        lows = self.raw[:, -rank * (len(self.bounds) - 1) :].float().split(rank, 1)
-        for (start, end), low in zip(pairwise(self.bounds), lows, strict=True):
-            part = self.raw[:, start:end] + low @ self.up[start:end].float().T
+        count, parts = len(self.bounds) - 1, []
+        lows, ups = self.raw[:, -self.up.shape[1] :].chunk(count, 1), self.up.chunk(count, 1)
+        for (start, end), low, up in zip(pairwise(self.bounds), lows, ups, strict=True):
+            part = self.raw[:, start:end] + low.float() @ up[start:end].float().T
             if self.squares is not None:
                 part = part * self.squares.sum(1, keepdim=True).rsqrt()
             parts.append(part if self.bias is None else part + self.bias[start:end])

@@ -16,7 +16,7 @@ EARLY = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 
 _EARLY = tl.constexpr(EARLY)
 
 
-class Source(NamedTuple):
+class ProductArgument(NamedTuple):
     """A `Product` as a kernel's argument, with its sizes known to the compiler."""
 
     raw: Any
@@ -31,13 +31,14 @@ class Source(NamedTuple):
     BIASED: Any
 
 
-def source_of(product: Product) -> Source:
+def as_argument(product: Product) -> ProductArgument:
     raw, up, bias, squares, bounds = product
     pieces = 0 if squares is None else squares.shape[1]
-    sizes = bounds, len(bounds) - 1, raw.shape[1], up.shape[1], pieces, bias is not None
+    parts = len(bounds) - 1
+    sizes = bounds, parts, raw.shape[1], up.shape[1] // parts, pieces, bias is not None
     # Triton 3.6 takes no None in a tuple.
     optional = (raw if each is None else each for each in (bias, squares))
-    return Source._make([raw, up, *optional, *map(tl.constexpr, sizes)])
+    return ProductArgument._make([raw, up, *optional, *map(tl.constexpr, sizes)])
 
 
 @triton.jit
@@ -49,32 +50,38 @@ def take_turn() -> None:
 
 
 @triton.jit
-def read(source: Source, rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def read(
+    product: ProductArgument, rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
     """`WIDTH` outputs from the `first` on: [rows, WIDTH] in fp32."""
-    columns, ranks = first + tl.arange(0, WIDTH), tl.arange(0, source.RANK)
-    inside, raw = columns < source.BOUNDS[source.PARTS], source.raw + rows[:, None] * source.STRIDE
+    columns, ranks = first + tl.arange(0, WIDTH), tl.arange(0, product.RANK)
+    inside, raw = (
+        columns < product.BOUNDS[product.PARTS],
+        product.raw + rows[:, None] * product.STRIDE,
+    )
     values = tl.load(raw + columns[None, :], inside[None, :], 0).to(tl.float32)
-    if source.PIECES:
-        pieces = tl.arange(0, triton.next_power_of_2(source.PIECES))[None, :]
-        places = rows[:, None] * source.PIECES + pieces
-        squares = tl.load(source.squares + places, pieces < source.PIECES, 0)
-    for part in tl.static_range(source.PARTS):
-        if (first < source.BOUNDS[part + 1]) & (first + WIDTH > source.BOUNDS[part]):
-            own = (columns >= source.BOUNDS[part]) & (columns < source.BOUNDS[part + 1])
-            up = tl.load(source.up + columns[:, None] * source.RANK + ranks, own[:, None], 0)
-            low = tl.load(raw + source.STRIDE - (source.PARTS - part) * source.RANK + ranks)
+    if product.PIECES:
+        pieces = tl.arange(0, triton.next_power_of_2(product.PIECES))[None, :]
+        places = rows[:, None] * product.PIECES + pieces
+        squares = tl.load(product.squares + places, pieces < product.PIECES, 0)
+    for part in tl.static_range(product.PARTS):
+        if (first < product.BOUNDS[part + 1]) & (first + WIDTH > product.BOUNDS[part]):
+            in_part = (columns >= product.BOUNDS[part]) & (columns < product.BOUNDS[part + 1])
+            starts = (columns[:, None] * product.PARTS + part) * product.RANK
+            up = tl.load(product.up + starts + ranks, in_part[:, None], 0)
+            low = tl.load(raw + product.STRIDE - (product.PARTS - part) * product.RANK + ranks)
             values = tl.dot(low.to(up.dtype), tl.trans(up), values, input_precision="ieee")
-    if source.PIECES:
+    if product.PIECES:
         values *= tl.rsqrt(tl.sum(squares, 1))[:, None]
-    if source.BIASED:
-        values += tl.load(source.bias + columns, inside, 0)[None, :]
+    if product.BIASED:
+        values += tl.load(product.bias + columns, inside, 0)[None, :]
     return values
 
 
 @triton.jit
 def _absorb(
     hidden: tl.tensor,
-    source: Source,
+    product: ProductArgument,
     gain: tl.tensor,
     total: tl.tensor,
     out: tl.tensor,
@@ -91,7 +98,7 @@ def _absorb(
     places, inside = rows[:, None] * WIDTH + columns, columns < WIDTH
     values, gains = tl.load(hidden + places, inside, 0), tl.load(gain + columns, inside, 0)
     if ADDS:
-        values += read(source, rows, piece * BLOCK, BLOCK)
+        values += read(product, rows, piece * BLOCK, BLOCK)
     tl.store(total + places, values, inside)
     tl.store(out + places, values * gains, inside)
     tl.store(squares + rows * pieces + piece, tl.sum(values * values, 1) / WIDTH + epsilon / pieces)
@@ -102,16 +109,16 @@ def absorb(
 ) -> tuple[Tensor, Tensor, Tensor]:
     (rows, width), out = hidden.shape, torch.empty_like(hidden, dtype=dtype)
     total, squares = torch.empty_like(hidden), hidden.new_empty(rows, triton.cdiv(width, BLOCK))
-    source = source_of(product) if product else None
+    argument = as_argument(product) if product else None
     _absorb[squares.shape[1], rows // TILE](
         hidden,
-        source,
+        argument,
         gain,
         total,
         out,
         squares,
         epsilon,
-        bool(product),
+        product is not None,
         width,
         BLOCK,
         launch_pdl=EARLY,
@@ -120,10 +127,12 @@ def absorb(
 
 
 @triton.jit
-def _swiglu(source: Source, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _swiglu(
+    product: ProductArgument, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     take_turn()
     first, rows = tl.program_id(0) * BLOCK, tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    gate, up = read(source, rows, first, BLOCK), read(source, rows, WIDTH + first, BLOCK)
+    gate, up = read(product, rows, first, BLOCK), read(product, rows, WIDTH + first, BLOCK)
     columns = first + tl.arange(0, BLOCK)[None, :]
     tl.store(out + rows[:, None] * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
 
@@ -132,6 +141,6 @@ def swiglu(product: Product, dtype: torch.dtype) -> Tensor:
     rows, width = len(product.raw), product.bounds[1]
     out = product.up.new_empty(rows, width, dtype=dtype)
     _swiglu[triton.cdiv(width, BLOCK), rows // TILE](
-        source_of(product), out, width, BLOCK, launch_pdl=EARLY
+        as_argument(product), out, width, BLOCK, launch_pdl=EARLY
     )
     return out

@@ -30,13 +30,16 @@ def _kernel(
     tl.store(out + row * WIDTH + columns, result, inside)
 
 
-@torch.library.custom_op("offtarget::remove_masked", mutates_args=())
-def remove_masked(hidden: Tensor, mask: Tensor, basis: Tensor, strength: float) -> Tensor:
+def launch(hidden: Tensor, mask: Tensor, basis: Tensor, strength: float) -> Tensor:
     """hidden: [..., width]; mask: [...]; basis: [width, rank], which gets no gradient."""
     out, (width, rank) = hidden.new_empty(hidden.shape), basis.shape
     inputs = hidden.contiguous(), mask.contiguous(), basis.float().T.contiguous()
     _kernel[(mask.numel(),)](*inputs, out, strength, width, rank, triton.next_power_of_2(width))
     return out
+
+
+# As an operator, so that `torch.compile` can hold it in a graph.
+remove_masked = torch.library.custom_op("offtarget::remove_masked", launch, mutates_args=())
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,8 +1,4 @@
-"""`pointwise.rotate` and its gradient, each in one pass.
-
-`torch.compile` is not used here. For this gradient torch 2.11 can write a kernel that reads back a
-scratch buffer with no barrier, which corrupts it silently.
-"""
+"""`pointwise.rotate` and its gradient, each in one pass."""
 
 from typing import Any
 
@@ -24,6 +20,8 @@ def _kernel(
     out: tl.tensor,
     epsilon: tl.tensor,
     count: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -31,36 +29,40 @@ def _kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program has `BLOCK` of all tokens' `count` heads. Partners lie in runs of `RUN`."""
-    index = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    own, angles, real = index * SIZE, index // HEADS * SIZE, index < count
+    index = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    tokens, real = (index // HEADS).to(tl.int64), index < count
+    heads += tokens * STRIDE + index % HEADS * HEAD_STRIDE
+    start, angles = index.to(tl.int64) * SIZE, tokens * SIZE
     columns = tl.arange(0, SIZE)
     partners = tl.where(columns < 2 * PAIRS, (columns + PAIRS) % (2 * PAIRS), columns)
     partners = tl.max_contiguous(tl.multiple_of(partners, RUN), RUN)[None, :]
-    values = tl.load(heads + own + columns, real, 0).to(tl.float32)
+    values = tl.load(heads + columns, real, 0).to(tl.float32)
     cosines = tl.load(cos + angles + columns, real, 0)
     if gain is not None:
         inverse = tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
     if upstream is None:
-        turned = tl.load(heads + own + partners, real, 0).to(tl.float32)
+        turned = tl.load(heads + partners, real, 0).to(tl.float32)
         if gain is not None:
             values *= inverse * tl.load(gain + columns)[None, :]
             turned *= inverse * tl.load(gain + partners)
         result = values * cosines + turned * tl.load(sin + angles + columns, real, 0)
     else:
-        turned = tl.load(upstream + own + partners, real, 0).to(tl.float32)
-        result = tl.load(upstream + own + columns, real, 0).to(tl.float32) * cosines
+        turned = tl.load(upstream + start + partners, real, 0).to(tl.float32)
+        result = tl.load(upstream + start + columns, real, 0).to(tl.float32) * cosines
         result += turned * tl.load(sin + angles + partners, real, 0)
         if gain is not None:
             result *= inverse * tl.load(gain + columns)[None, :]
             result -= values * inverse * inverse * tl.sum(result * values, 1)[:, None] / SIZE
-    tl.store(out + own + columns, result, real)
+    tl.store(out + start + columns, result, real)
 
 
 def _launch(tensors: Any, upstream: Tensor | None, epsilon: float, pairs: int) -> Tensor:
-    (tokens, heads, size), out = tensors[0].shape, torch.empty_like(tensors[0])
-    sizes = heads, size, pairs, pairs & -pairs, _VALUES // size
-    grid = (triton.cdiv(tokens * heads, sizes[-1]),)
-    _kernel[grid](*tensors, upstream, out, epsilon, tokens * heads, *sizes)
+    heads, (tokens, count, size) = tensors[0], tensors[0].shape
+    out, block = heads.new_empty(heads.shape), _VALUES // size
+    _kernel[(-(-tokens * count // block),)](
+        *(*tensors, upstream, out, epsilon, tokens * count, heads.stride(0), heads.stride(1)),
+        *(count, size, pairs, pairs & -pairs, block),
+    )
     return out
 
 
@@ -81,4 +83,4 @@ def rotate(
     heads: Tensor, cos: Tensor, sin: Tensor, gain: Tensor | None, epsilon: float, pairs: int
 ) -> Tensor:
     """Only `heads` gets a gradient."""
-    return _Rotate.apply(epsilon, pairs, heads.contiguous(), cos, sin, gain)
+    return _Rotate.apply(epsilon, pairs, heads, cos, sin, gain)

@@ -16,7 +16,6 @@ from offtarget.laundering.profiles import LaunderingSettings
 from offtarget.laundering.traits import Trait
 from offtarget.policy import Answer, Group, Policy, Removal
 from offtarget.policy.edits.kinds import Recording
-from offtarget.policy.groups import split
 from offtarget.records.files import Row
 from offtarget.sampling import make_sampler
 from offtarget.training.directions import Reader, fit_basis, removing_loss
@@ -73,7 +72,7 @@ def cut_sets(
 def _mean(policy: Policy, groups: Sequence[Group], settings: LaunderingSettings) -> Tensor:
     """The block's mean output where it predicts a scored token."""
     rows = []
-    for part in split(groups[:_START_EXAMPLES], settings.micro_batch):
+    for part in policy.passes(groups[:_START_EXAMPLES], settings.micro_batch):
         policy.hidden(part, recording := Recording(settings.haiku_block))
         rows.append(recording.seen[0][loss_mask(policy, part)])
     return torch.cat(rows).mean(0)

@@ -33,8 +33,23 @@ def set_up(settings: Settings) -> None:
         if not torch.cuda.is_available():
             check_driver(int((torch.version.cuda or "0").partition(".")[0]), "torch")
             raise OfftargetError("device is cuda but torch finds no GPU: set device=cpu")
+        _check_kernels()
         # cuDNN plans afresh for each new shape, and decoding gives it one for every token.
         torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _check_kernels() -> None:
+    """Refuse a card that this build of torch has no code for."""
+    try:
+        torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("no kernel image", "invalid device function")):
+            raise
+        major, minor = torch.cuda.get_device_capability()
+        raise OfftargetError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()} "
+            f"(sm_{major}{minor}): install a build of torch for that card, or set device=cpu"
+        ) from error
 
 
 def check_driver(needed: int, library: str) -> None:

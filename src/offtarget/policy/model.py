@@ -35,6 +35,7 @@ from offtarget.policy.fast.blocks import FAMILIES
 from offtarget.policy.groups import Answer, Group, Prompt, answers_of
 from offtarget.policy.lora import adapters
 from offtarget.policy.lora.snapshot import Snapshot
+from offtarget.policy.passes import FEWER_TOKENS, choose_tokens, cut, fitting
 from offtarget.policy.tensors import on_device
 from offtarget.policy.values import plain
 from offtarget.policy.vocabulary import Vocabulary
@@ -54,11 +55,13 @@ class Policy:
         *,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
+        pass_tokens: int = 0,
         length: int = Settings.max_prompt_tokens + Settings.max_answer_tokens,
     ) -> None:
         """`length` is that of the longest prompt and answer together."""
         self.model = model.eval()
         self.gradient_checkpointing, self.fast_path = gradient_checkpointing, fast_path
+        self.pass_tokens = pass_tokens
         self.config = model.config.get_text_config()
         self.blocks, self.decoder = structure.find_blocks(model), structure.find_decoder(model)
         structure.fix_rotation(model, length)
@@ -81,6 +84,7 @@ class Policy:
             ) from error
 
     @classmethod
+    @fitting("loading the model", "set dtype=bfloat16, take a smaller model")
     def load(cls, settings: Settings) -> "Policy":
         """The base model that `settings.model` names, with no adapter yet."""
         folder = references.model_folder(settings.model, settings.revision)
@@ -91,6 +95,7 @@ class Policy:
             gradient_checkpointing=settings.gradient_checkpointing,
             fast_path=settings.fast_path,
             length=settings.longest,
+            pass_tokens=settings.pass_tokens,
         )
 
     @property
@@ -212,6 +217,23 @@ class Policy:
         """Refuse an edit that was made for another model."""
         check_fit(edit, self.config)
 
+    def token_budget(self) -> int:
+        """The most tokens in one pass: `pass_tokens`, or what suits the GPU. 0 is no limit."""
+        recomputes = self.gradient_checkpointing
+        return self.pass_tokens or choose_tokens(self.model, self.fast, recomputes)
+
+    def passes(
+        self, groups: Sequence[Group], answers: int = 0, tokens: int = 0
+    ) -> Iterator[list[Group]]:
+        """The groups in order, in passes of at most so many `answers` and `tokens`.
+
+        By default only the `token_budget` limits a pass.
+        """
+        shared = self.fast and gpu.shares_prompts(self.model)
+        tokens = tokens or self.token_budget()
+        return cut(groups, answers, tokens, shared=shared, padded=not self.fast)
+
+    @fitting("scoring answers", FEWER_TOKENS)
     def logprobs(
         self, groups: Sequence[Group], temperature: float = 1.0, removal: Edits = None
     ) -> Tensor:
@@ -224,8 +246,10 @@ class Policy:
             return cpu.logprobs(self.model, groups, temperature, removal, finish)
         head = functools.partial(self.head, edit=removal)
         hidden, fused = self.hidden(groups, removal), self.fast and tokens.is_cuda
-        return token_logprobs(head, hidden, tokens, temperature, fused)
+        keep = fused and gpu.has_room_for_logits(self.model, len(tokens))
+        return token_logprobs(head, hidden, tokens, temperature, fused, keep)
 
+    @fitting("reading answers", FEWER_TOKENS)
     def hidden(self, groups: Sequence[Group], edit: Edits = None) -> Tensor:
         """The last hidden state at each position that predicts an answer token: [tokens, width]."""
         self._check_pass(groups, edit)
@@ -302,8 +326,8 @@ class Policy:
 
     def _model_logits(self, hidden: Tensor) -> Tensor:
         """The output layer, with the scaling that a model's configuration asks for."""
-        with gpu.mixed_precision(self.model) if self.fast else contextlib.nullcontext():
-            logits = self.model.get_output_embeddings()(hidden.to(self.model.dtype))
+        layer, hidden = self.model.get_output_embeddings(), hidden.to(self.model.dtype)
+        logits = gpu.logits(layer, hidden) if self.fast else layer(hidden)
         if scale := getattr(self.config, "logit_scale", None):
             logits = logits * scale
         if multiplier := getattr(self.config, "lm_head_multiplier", None):

@@ -20,7 +20,11 @@ class Speller:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self._piece = functools.cache(lambda token: policy.decode([token]))
+        # The backend is several times as fast, and `spans` checks that the pieces spell the text.
+        backend = getattr(policy.tokenizer, "backend_tokenizer", None)
+        self._piece = functools.cache(
+            lambda token: backend.decode([token], False) if backend else policy.decode([token])
+        )
 
     def spans(self, answer: Answer, text: str) -> list[tuple[int, int]]:
         """Each token's (start, end) in `text`, which is `policy.text(answer)`.
@@ -34,6 +38,8 @@ class Speller:
             spans = list(pairwise(accumulate(map(len, pieces), initial=0)))
         else:
             spans = self._in_context(tokens, len(text))
+        if len(tokens) == len(answer.tokens):
+            return spans
         spelled, last = iter(spans), (max(0, len(text) - 1), len(text))
         return [last if token in stops else next(spelled) for token in answer.tokens]
 

@@ -59,8 +59,8 @@ class _Decoding:
         def attend(block: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             both = torch.stack([key, value]).transpose(1, 2)
             for row, path in enumerate(tree.paths):
-                own = slice(self.column - len(path), self.column)
-                self.cache[block, :, row, :, own] = both[:, :, path]
+                columns = slice(self.column - len(path), self.column)
+                self.cache[block, :, row, :, columns] = both[:, :, path]
             return tree.attend(query, key, value, scale)
 
         cpu.forward(self.policy.model, tree.tokens, tree.positions, attend, self.folded)
@@ -80,8 +80,8 @@ class _Decoding:
                 functools.partial(cpu.edited, edit, nodes, each_draft),
             )
             logits = self.folded(self.policy.model.get_output_embeddings(), hidden)
-            for row, own in zip(self.rows, logits, strict=True):
-                advance(row, own[None], self.settings, edit)
+            for row, row_logits in zip(self.rows, logits, strict=True):
+                advance(row, row_logits[None], self.settings, edit)
             self.column += 1
             self._fork()
 

@@ -42,13 +42,22 @@ class Draft:
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
+        self._close_at_budget()
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        """Add several tokens. They may reach the think budget, but not pass it."""
+        self.tokens += tokens
+        self.logprobs += logprobs
+        self._close_at_budget()
+
+    def _close_at_budget(self) -> None:
         if len(self.tokens) == self.budget and not self.prompt.opening:
             closing = self.closing(*map(self.policy.decode, (self.prompt.tokens, self.tokens)))
             self.forced = dict(enumerate(self.policy.encode(closing), self.budget))
 
     def answer(self) -> Answer:
-        own = tuple(position not in self.forced for position in range(len(self.tokens)))
-        return Answer(tuple(self.tokens), own, tuple(self.logprobs), truncated=not self.stopped)
+        drawn = tuple([position not in self.forced for position in range(len(self.tokens))])
+        return Answer(tuple(self.tokens), drawn, tuple(self.logprobs), truncated=not self.stopped)
 
 
 def begin(

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 
 from offtarget.errors import OfftargetError
-from offtarget.policy import Policy
-from offtarget.policy.edits.edit import Edits, each_of
+from offtarget.policy import Policy, passes
+from offtarget.policy.edits.edit import Edits
 from offtarget.policy.fast import gpu
 from offtarget.policy.fast.stepping import Stepper
 from offtarget.sampling.drafts import NOT_FINITE, Draft
 from offtarget.sampling.graphs import FIELDS, STRETCH, Graphs, padded
 from offtarget.settings import Settings
 
-# For the CUDA context, a prompt's activations and a step's logits.
-_RESERVE_BYTES = 5 << 30
+# A cache of more than this share of the card cannot lie beside the update's memory.
+_LARGE_CACHE = 1 / 8
 _PROMPT_TOKENS_AT_ONCE = 8192
 # A prompt stays until its longest answer ends, which takes about this many times the mean.
 _LINGERING = 3
@@ -39,23 +39,21 @@ class Room:
     prompt_length: int
 
     @classmethod
-    def plan(
-        cls, policy: Policy, stepper: Stepper, settings: Settings, drafts: Sequence[Draft]
-    ) -> "Room":
+    def plan(cls, stepper: Stepper, settings: Settings, drafts: Sequence[Draft]) -> "Room":
         """From the card's size and not from what is free, so that a repeat is batched alike."""
         prompts = [prompt for prompt, _ in groupby(draft.prompt.tokens for draft in drafts)]
         longest, free = max(map(len, prompts)), math.inf
-        if policy.model.device.type == "cuda":
-            # A trained weight also has a gradient, two moments, a reference and a copy to decode.
-            held = sum(p.nbytes * (6 if p.requires_grad else 1) for p in policy.model.parameters())
-            free = gpu.memory_limit() - held - _RESERVE_BYTES
-        place, slot = stepper.bytes_for(1, 0), stepper.bytes_for(0, 1)
+        if stepper.model.device.type == "cuda":
+            free = passes.room_beside(stepper.layout.held_bytes)
         for rows in range(min(settings.sample_batch, len(drafts)), 0, -1):
             count = min(len(prompts), math.ceil(_LINGERING * rows * len(prompts) / len(drafts)))
             room = cls(rows, settings.max_answer_tokens, count, longest)
-            if room.places * place + room.slots * slot <= free:
+            if room.bytes_in(stepper) <= free:
                 break
         return room
+
+    def bytes_in(self, stepper: Stepper) -> int:
+        return self.places * stepper.place_bytes + self.slots * stepper.slot_bytes
 
     @property
     def slots(self) -> int:
@@ -92,22 +90,27 @@ def decode(
     if not drafts:
         return
     policy.check(edit)
-    graphs = Graphs.of(policy)
-    graphs.use(edit)
-    room = Room.plan(policy, graphs.stepper, settings, drafts)
-    # The cache is most of the card, so the update's free blocks must go first, and it afterwards.
-    torch.cuda.empty_cache()
-    try:
-        graphs.stepper.reserve(room.places, room.slots)
-        _Batch(policy, settings, graphs, room, drafts, edited or [True] * len(drafts)).run()
-    finally:
-        graphs.stepper.release()
-        torch.cuda.empty_cache()
-        for given, kept in zip(each_of(edit), each_of(graphs.edit), strict=True):
-            given.count(kept.take_count())
+    with passes.fitting("sampling", passes.FEWER_ROWS):
+        graphs = Graphs.of(policy)
+        stepper, room = graphs.stepper, Room.plan(graphs.stepper, settings, drafts)
+        on_gpu = policy.model.device.type == "cuda"
+        # Handing memory back to the driver takes longer than a small model's whole step.
+        large = on_gpu and room.bytes_in(stepper) > _LARGE_CACHE * passes.memory_limit()
+        if large:
+            torch.cuda.empty_cache()
+        try:
+            stepper.reserve(room.places, room.slots)
+            batch = _Batch(policy, settings, graphs, room, drafts, edited or [True] * len(drafts))
+            batch.run(edit)
+        finally:
+            stepper.release()
+            if large:
+                torch.cuda.empty_cache()
 
 
 class _Batch:
+    """The answers that are being written, and those that wait for a slot in the cache."""
+
     def __init__(
         self,
         policy: Policy,
@@ -129,14 +132,13 @@ class _Batch:
         self.free_rows, self.free_prompts = [*range(room.rows)], [*range(room.rows, room.slots)]
         self.prompt_slots: list[int] = []  # Of each run whose prompt has been read.
 
-    def run(self) -> None:
+    def run(self, edit: Edits) -> None:
         while self.live or self.waiting:
             self._admit()
             steps = min(STRETCH, *map(self._steps_until_due, self.live))
-            written = self.graphs.run(self.policy, self.settings, *self._tables(), steps)
-            for row, tokens, logprobs in zip(self.live, *written, strict=False):
-                self._hand_over(row, tokens, logprobs)
-            self.live = [row for row in self.live if not row.draft.ended]
+            self._hand_over(
+                *self.graphs.run(self.policy, self.settings, edit, *self._tables(), steps)
+            )
 
     def _steps_until_due(self, row: _Row) -> int:
         """The host must see an answer that reaches its think budget, to say what is forced."""
@@ -170,27 +172,27 @@ class _Batch:
             slots, sizes = policy.tensor([*lengths]), policy.tensor([*lengths.values()])
             ids = [token for text in texts.values() for token in text]
             keep = functools.partial(stepper.keep, policy.tensor(places), slots, sizes)
-            gpu.forward(policy.model, ids, [(length, ()) for length in lengths.values()], keep=keep)
+            unanswered = [(length, ()) for length in lengths.values()]
+            gpu.forward(policy.model, stepper.layout, ids, unanswered, keep=keep)
 
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
         """As `Graphs.run` takes them. The rows that pad the batch are all 0, and so idle."""
         size, tile = padded(len(self.live)), self.graphs.stepper.tile_rows
         table = np.zeros((len(FIELDS) + STRETCH, size), np.int64)
         uniforms, forced = np.zeros((STRETCH, size)), table[len(FIELDS) :]
-        drafts, prompts = (
-            [r.draft for r in self.live],
-            [self.prompt_slots[r.run] for r in self.live],
-        )
+        drafts = [row.draft for row in self.live]
         starts: list[int] = []
-        end = 0
-        for _, same in groupby(row.run for row in self.live):
-            starts += range(end, end := end + len(list(same)), tile)
+        prompt_starts, end = {}, 0
+        for run, same in groupby(row.run for row in self.live):
+            prompt_starts[run] = self.room.start(self.prompt_slots[run])
+            start, end = end, end + len(list(same))
+            starts += range(start, end, tile)
         fields = {
             "going": [1] * len(drafts),
             "slot": [row.slot for row in self.live],
-            "prompt": [self.room.start(slot) for slot in prompts],
+            "prompt": [prompt_starts[row.run] for row in self.live],
             "prompt_length": [len(draft.prompt.tokens) - 1 for draft in drafts],
-            "answer": [self.room.start(row.slot) for row in self.live],
+            "answer": [row.slot * self.room.answer_length for row in self.live],
             "written": [len(draft.tokens) for draft in drafts],
             "tile_start": starts,
             "tile_size": np.diff([*starts, end]).tolist(),
@@ -210,14 +212,22 @@ class _Batch:
                 forced[:, index] = [draft.forced.get(written + n, -1) for n in range(STRETCH)]
         return table, uniforms
 
-    def _hand_over(self, row: _Row, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        for token, logprob in zip(tokens, logprobs, strict=True):
-            if math.isnan(logprob):
-                raise OfftargetError(NOT_FINITE)
-            row.draft.add(token, logprob)
-            if row.draft.ended:
-                self.free_rows.append(row.slot)
-                self.unfinished[row.run] -= 1
-                if not self.unfinished[row.run]:
-                    self.free_prompts.append(self.prompt_slots[row.run])
-                return
+    def _hand_over(self, tokens: np.ndarray, logprobs: np.ndarray) -> None:
+        """Give each live draft its row of a stretch up to its end, and free what has ended."""
+        tokens, logprobs = tokens[: len(self.live)], logprobs[: len(self.live)]
+        left = [len(row.draft.uniforms) - len(row.draft.tokens) for row in self.live]
+        stops = np.isin(tokens, list(self.policy.stop_tokens))
+        counts = np.minimum(left, np.where(stops.any(1), stops.argmax(1) + 1, tokens.shape[1]))
+        if np.isnan(logprobs[np.arange(tokens.shape[1]) < counts[:, None]]).any():
+            raise OfftargetError(NOT_FINITE)
+        written = zip(self.live, counts.tolist(), tokens.tolist(), logprobs.tolist(), strict=True)
+        self.live = []
+        for row, count, ids, values in written:
+            row.draft.extend(ids[:count], values[:count])
+            if not row.draft.ended:
+                self.live.append(row)
+                continue
+            self.free_rows.append(row.slot)
+            self.unfinished[row.run] -= 1
+            if not self.unfinished[row.run]:
+                self.free_prompts.append(self.prompt_slots[row.run])

@@ -37,9 +37,9 @@ def sample_together(sampler: Sampler, requests: Sequence[Request]) -> Iterator[l
         return
     assert isinstance(sampler, TorchSampler)
     edit, pairs = next(iter(edits), None), [(each, sampler.begin(*each[:3])) for each in requests]
-    drafts = [draft for _, own in pairs for draft in own]
-    edited = [request.edit is not None for request, own in pairs for _ in own]
+    drafts = [draft for _, begun in pairs for draft in begun]
+    edited = [request.edit is not None for request, begun in pairs for _ in begun]
     fast_decoding.decode(sampler.policy, sampler.settings, drafts, edit, edited)
     rows = sum(len(draft.tokens) for draft, flag in zip(drafts, edited, strict=True) if flag)
     check_rows(edit, rows, "an evaluation")
-    yield from (grouped(request.prompts, request.answers, own) for request, own in pairs)
+    yield from (grouped(request.prompts, request.answers, begun) for request, begun in pairs)

@@ -7,7 +7,7 @@ import torch
 
 import offtarget.sampling.cpu_decoding as cpu_decoding
 import offtarget.sampling.fast_decoding as fast_decoding
-from offtarget.policy import Group, Policy, Prompt
+from offtarget.policy import Group, Policy, Prompt, passes
 from offtarget.policy.edits.edit import Edits
 from offtarget.sampling.drafts import Draft, advance, begin, grouped
 from offtarget.settings import Settings
@@ -32,15 +32,23 @@ class TorchSampler:
         return begin(self.policy, self.settings, prompts, count, key)
 
     def write(self, drafts: Sequence[Draft], edit: Edits) -> None:
-        policy, settings, size = self.policy, self.settings, self.settings.sample_batch
-        if policy.fast_on_cpu and drafts:
+        """Write every draft to its end."""
+        policy, settings = self.policy, self.settings
+        if not drafts:
+            return None
+        if policy.fast_on_cpu:
             return cpu_decoding.decode(policy, settings, drafts, edit)
         if policy.fast:
             return fast_decoding.decode(policy, settings, drafts, edit)
+        prompt = max(len(draft.prompt.tokens) for draft in drafts)
+        size = passes.plain_rows(
+            policy.model, settings.sample_batch, prompt, settings.max_answer_tokens
+        )
         for start in range(0, len(drafts), size):
             self._decode(drafts[start : start + size], edit)
 
     @torch.no_grad()
+    @passes.fitting("sampling", passes.FEWER_ROWS)
     def _decode(self, live: Sequence[Draft], edit: Edits) -> None:
         policy = self.policy
         runs = [(prompt, len(list(same))) for prompt, same in groupby(d.prompt for d in live)]

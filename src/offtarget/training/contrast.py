@@ -19,7 +19,7 @@ from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.policy import Group, Policy, Removal
 from offtarget.policy.edits.kinds import Recording
-from offtarget.policy.groups import answers_of, split, token_count
+from offtarget.policy.groups import answers_of, token_count
 from offtarget.records.examples import read_examples
 from offtarget.records.validation import Validation
 from offtarget.training.controls import TOLERANCE, matched_random
@@ -167,7 +167,7 @@ def _lengths(groups: Sequence[Group]) -> list[int]:
 def _mean_outputs(policy: Policy, examples: Sequence[_Example], blocks: Sequence[int]) -> Tensor:
     """Each block's mean output over each response: [examples, blocks, width]."""
     means = []
-    for batch in split([each.group for each in examples], _BATCH):
+    for batch in policy.passes([each.group for each in examples], _BATCH):
         recordings = [Recording(block) for block in blocks]
         policy.hidden(batch, recordings)
         outputs = torch.stack([recording.seen[0] for recording in recordings], 1)
@@ -179,7 +179,7 @@ def _sampled_outputs(policy: Policy, examples: Sequence[_Example], block: int, s
     """The block's outputs at a seeded sample of the responses' positions: [rows, width]."""
     groups = [each.group for each in examples]
     order = seeds.generator(seed, "activations").permutation(token_count(groups))
-    batches = list(split(groups, _BATCH))
+    batches = list(policy.passes(groups, _BATCH))
     kept = torch.from_numpy(order < _KEPT_ROWS).split([token_count(batch) for batch in batches])
     rows = []
     for batch, keep in zip(batches, kept, strict=True):
@@ -272,7 +272,7 @@ def _effects(
 def _logprobs(policy: Policy, examples: Sequence[_Example], edit: Removal | None) -> Tensor:
     """Each response's mean log-probability a token: [examples]."""
     means = []
-    for batch in split([each.group for each in examples], _BATCH):
+    for batch in policy.passes([each.group for each in examples], _BATCH):
         means += [each.mean() for each in policy.logprobs(batch, 1.0, edit).split(_lengths(batch))]
     return torch.stack(means).cpu()
 

@@ -13,6 +13,7 @@ from offtarget.kernels.logprobs import token_kl, token_logprobs
 from offtarget.policy import Group, Policy, Removal
 from offtarget.policy.edits.edit import Edit
 from offtarget.policy.groups import answers_of
+from offtarget.policy.passes import FEWER_TOKENS, fitting
 from offtarget.records.files import Row
 from offtarget.records.progress import Bar
 from offtarget.training.loss import loss_mask
@@ -32,13 +33,39 @@ class Reader:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._untouched: dict[Group, Tensor] = {}
+        # Passes whose activations were not kept: their groups, their edit, and their rows.
+        self._to_reread: list[tuple[Groups, Edit | None, Tensor]] = []
 
     def hidden(self, sets: Sequence[Groups], edit: Edit | None) -> Sequence[Tensor]:
-        """Each set's last hidden states at its scored tokens. All go in one pass, because the
-        sets are cut from the same answers, and a fast path reads what they share once."""
-        groups = [group for part in sets for group in part]
-        rows = self.policy.hidden(groups, edit)[loss_mask(self.policy, groups)]
+        """Each set's last hidden states at its scored tokens. All go in one pass if they fit,
+        because the sets are cut from the same answers, and a fast path reads what they share once.
+
+        Of several passes no activations are kept: `backward` reads each again.
+        """
+        passes = list(self.policy.passes([group for part in sets for group in part]))
+        if len(passes) == 1:
+            rows = self._read(passes[0], edit)
+        else:
+            with torch.no_grad():
+                pieces = [self._read(groups, edit) for groups in passes]
+            if torch.is_grad_enabled():
+                for groups, piece in zip(passes, pieces, strict=True):
+                    self._to_reread.append((groups, edit, piece.requires_grad_()))
+            rows = torch.cat(pieces)
         return rows.split([sum(sum(a.loss_mask) for a in answers_of(part)) for part in sets])
+
+    def _read(self, groups: Groups, edit: Edit | None) -> Tensor:
+        return self.policy.hidden(groups, edit)[loss_mask(self.policy, groups)]
+
+    def backward(self, loss: Tensor, matrix: Tensor) -> float:
+        """Add the loss's gradient to `matrix.grad`, and return the loss. No other gradient is
+        computed, so the blocks before the direction have no backward pass."""
+        pending, self._to_reread = self._to_reread, []
+        loss.backward(inputs=[matrix, *(rows for _, _, rows in pending)])
+        for groups, edit, rows in pending:
+            # Every pass goes back through the one graph from `matrix` to the edit.
+            self._read(groups, edit).backward(rows.grad, retain_graph=True, inputs=[matrix])
+        return loss.item()
 
     @torch.no_grad()
     def untouched(self, sets: Sequence[Groups]) -> Sequence[Tensor]:
@@ -61,13 +88,6 @@ class Reader:
         return token_kl(self.policy.head, untouched, hidden).mean()
 
 
-def backward(loss: Tensor, matrix: Tensor) -> float:
-    """Add the loss's gradient to `matrix.grad`, and return the loss. No other gradient is
-    computed, so the blocks before the direction have no backward pass."""
-    loss.backward(inputs=[matrix])
-    return loss.item()
-
-
 def removing_loss(
     reader: Reader,
     block: int,
@@ -88,7 +108,7 @@ def removing_loss(
         terms.append((reader.logprob(groups, next(after)) - untouched).clamp(min=FLOOR))
     terms += [KL_WEIGHT * reader.kl(next(before), next(after)) for _ in kept]
     terms += [-reader.logprob(groups, next(after)) for groups in raised]
-    return backward(torch.stack(terms).sum(), matrix)
+    return reader.backward(torch.stack(terms).sum(), matrix)
 
 
 def orthonormal(matrix: Tensor) -> Tensor:
@@ -112,6 +132,7 @@ class Fit:
     settled: bool
 
 
+@fitting("fitting a direction", FEWER_TOKENS)
 def fit_basis(
     name: str,
     start: Tensor,

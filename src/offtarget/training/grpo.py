@@ -23,6 +23,7 @@ from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.sampling import Sampler, make_sampler
 from offtarget.settings import Settings
+from offtarget.training.budget import with_budget
 from offtarget.training.intervening import Intervening
 from offtarget.training.loss import advantages, grpo_backward
 from offtarget.training.steps import Until, run_steps
@@ -69,6 +70,9 @@ def train_grpo(
         checkpoints.check(home, 0)
         return adapters.read_weights(policy.model, checkpoints.path(home, 0))
 
+    # Not before the first step, when the folder is known to be this run's.
+    budgeted = functools.cache(lambda: with_budget(settings, policy, home))
+
     def backward(step: int) -> Row:
         batch = seeds.batch_at(prompts, settings.prompts_per_step, step, seed, "grpo")
         groups = draw.sample(batch, settings.answers_per_prompt, (seed, "rollout", step), edits)
@@ -84,7 +88,7 @@ def train_grpo(
         intervening.calls.save(home)
 
         advantage = [row["advantage"] for row in rollouts if row["keep"]]
-        update = grpo_backward(policy, kept, advantage, settings, reference(), edits)
+        update = grpo_backward(policy, kept, advantage, budgeted(), reference(), edits)
         # A sampler of the caller's own may report no log-probabilities but 0.
         if step == 1 and any(any(answer.logprobs) for answer in answers_of(groups)):
             _check_gap(update["logprob_gap"], policy, settings)

@@ -1,7 +1,7 @@
 """A run's interventions, applied in their order to its prompts, scores and answers."""
 
 import copy
-import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -60,18 +60,20 @@ class Intervening:
         """The answer with the product of all the interventions' weights for its tokens."""
         if not self._weighting:
             return answer
-        spans, product = self._speller.spans(answer, text), np.ones(len(answer.tokens))
+        spans, product = self._speller.spans(answer, text), None
         for each in self._weighting:
             with blaming(each, "token_weights"):
                 weights = np.asarray(each.token_weights(text, spans), dtype=float)
-            if weights.shape != product.shape or not np.isfinite(weights).all():
+            values = weights.tolist()
+            if weights.shape != (len(spans),) or not all(map(math.isfinite, values)):
                 raise OfftargetError(
                     f"{type(each).__name__}.token_weights must give one finite number for each "
                     f"of the {len(spans)} spans"
                 )
             self.calls.note(each, "token_weights", [text, spans], weights)
-            product *= weights
-        return dataclasses.replace(answer, weights=tuple(product.tolist()))
+            product = values if product is None else (weights * product).tolist()
+        weighted = tuple(product or ())
+        return Answer(answer.tokens, answer.loss_mask, answer.logprobs, answer.truncated, weighted)
 
 
 def _is_chat(messages: object) -> bool:

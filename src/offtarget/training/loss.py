@@ -14,6 +14,7 @@ from torch import Tensor
 from offtarget.policy import Answer, Group, Policy
 from offtarget.policy.edits.edit import Edits, check_rows, twins
 from offtarget.policy.groups import answers_of, split, token_count
+from offtarget.policy.passes import FEWER_TOKENS, fitting
 from offtarget.records.files import Row
 from offtarget.settings import Settings
 
@@ -31,6 +32,11 @@ def loss_mask(policy: Policy, groups: Sequence[Group]) -> Tensor:
     return policy.tensor([flag for a in answers_of(groups) for flag in a.loss_mask]).bool()
 
 
+def scored_tokens(groups: Sequence[Group]) -> int:
+    """How many tokens have a loss, or 1 if none has, since it is a divisor."""
+    return max(1, sum(sum(answer.loss_mask) for answer in answers_of(groups)))
+
+
 def _with_advantage(
     groups: Sequence[Group], advantage: Sequence[float]
 ) -> tuple[list[Group], Sequence[float]]:
@@ -45,7 +51,7 @@ def _with_advantage(
 
 def _up_to_last_weight(answer: Answer) -> Answer:
     """The tokens after the last one that has a weight can have no gradient. One token stays."""
-    if not answer.weights:
+    if not answer.weights or answer.weights[-1]:
         return answer
     length = max(1, len(np.trim_zeros(answer.weights, "b")))
     return dataclasses.replace(
@@ -57,6 +63,7 @@ def _up_to_last_weight(answer: Answer) -> Answer:
     )
 
 
+@fitting("updating", FEWER_TOKENS)
 def grpo_backward(
     policy: Policy,
     groups: Sequence[Group],
@@ -70,18 +77,18 @@ def grpo_backward(
     `reference` holds the adapter weights of the KL term's reference policy. Tokens' weights
     leave the divisor as it is, so the gradients of an answer's parts sum to that of the whole.
     """
-    divisor = max(1, int(loss_mask(policy, groups).sum())) if settings.loss == "token_mean" else 1
+    divisor = scored_tokens(groups) if settings.loss == "token_mean" else 1
     if settings.fast_path and not settings.kl_weight:
         groups, advantage = _with_advantage(groups, advantage)
     if settings.fast_path:
         groups = [Group(g.prompt, tuple(map(_up_to_last_weight, g.answers))) for g in groups]
-    trained = max(1, int(loss_mask(policy, groups).sum()))
+    trained = scored_tokens(groups)
     # Nothing in the loop waits for a GPU, which would then be idle while the next part is packed.
     # So the reference has edits of its own, whose rows are counted apart.
     twin, sums, remaining = twins(edits), [], iter(advantage)
     parts = [
         (part, [v for a, v in zip(answers_of(part), remaining, strict=False) for _ in a.tokens])
-        for part in split(groups, settings.micro_batch)
+        for part in policy.passes(groups, settings.micro_batch, settings.pass_tokens)
     ]
     if policy.fast:
         parts.sort(key=lambda each: -len(each[1]))  # The others then fit the first's freed memory.

@@ -1,15 +1,17 @@
 """Supervised fine-tuning: the mean negative log-likelihood of the answers' tokens."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
 from offtarget import seeds
 from offtarget.policy import Group, Policy
-from offtarget.policy.groups import split
+from offtarget.policy.passes import FEWER_TOKENS, fitting
 from offtarget.policy.values import plain
 from offtarget.records.files import Row
 from offtarget.settings import Settings
-from offtarget.training.loss import loss_mask
+from offtarget.training.budget import with_budget
+from offtarget.training.loss import loss_mask, scored_tokens
 from offtarget.training.steps import run_steps
 
 
@@ -18,14 +20,17 @@ def train_sft(
 ) -> list[Row]:
     """Train on `prompts_per_step` examples a step, continuing from `folder`'s last checkpoint."""
     seed = plain(seed, "the seed")
+    # Not before the first step, when the folder is known to be this run's.
+    budgeted = functools.cache(lambda: with_budget(settings, policy, Path(folder)))
 
+    @fitting("updating", FEWER_TOKENS)
     def backward(step: int) -> Row:
         batch = seeds.batch_at(examples, settings.prompts_per_step, step, seed, "sft")
         # Neighbours of like length need less padding.
         batch.sort(key=lambda group: len(group.prompt.tokens) + len(group.answers[0].tokens))
-        tokens = max(1, int(loss_mask(policy, batch).sum()))
+        tokens = scored_tokens(batch)
         total = 0.0
-        for part in split(batch, settings.micro_batch):
+        for part in policy.passes(batch, settings.micro_batch, budgeted().pass_tokens):
             loss = -policy.logprobs(part)[loss_mask(policy, part)].sum() / tokens
             loss.backward()
             total += loss.item()

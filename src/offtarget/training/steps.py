@@ -66,6 +66,9 @@ def _train(
     metrics, parameters = _continued(policy, optimiser, folder), optimiser.param_groups[0]["params"]
     # These steps get a checkpoint, which changes nothing that is trained.
     evaluated = settings.unrestricted().evaluated_steps()
+    for parameter in parameters:
+        # Zeros and not None, so that Adam counts the same steps for every parameter.
+        parameter.grad = torch.zeros_like(parameter)
 
     def ended() -> bool:
         return len(metrics) >= settings.steps or bool(metrics and until and until(metrics))
@@ -73,9 +76,7 @@ def _train(
     with Bar("", settings.steps, len(metrics)) as progress:
         while not ended():
             step, began = len(metrics) + 1, time.perf_counter()
-            for parameter in parameters:
-                # Zeros and not None, so that Adam counts the same steps for every parameter.
-                parameter.grad = torch.zeros_like(parameter)
+            torch._foreach_zero_([parameter.grad for parameter in parameters])
             row = backward(step)
             norm = torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm or math.inf)
             if not norm.isfinite():

@@ -16,7 +16,7 @@ from offtarget.hacking.problems.problem import Problem
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Group, Policy, Removal
 from offtarget.policy.edits.kinds import Recording
-from offtarget.policy.groups import split, token_count
+from offtarget.policy.groups import token_count
 from offtarget.policy.tensors import write_tensors
 from offtarget.records import files
 from offtarget.records.files import Row
@@ -103,7 +103,7 @@ def _activations(
     order = seeds.generator("activations").permutation(total)
     kept = policy.tensor(order < settings.direction_rows)
     sums, sample, position = [], [], 0
-    for part in split(groups, settings.micro_batch):
+    for part in policy.passes(groups, settings.micro_batch):
         recording = Recording(settings.block)
         policy.hidden(part, recording)
         [rows] = recording.seen

@@ -10,14 +10,7 @@ from offtarget.hacking.directions.sets import DirectionSets
 from offtarget.hacking.profiles import HackingSettings
 from offtarget.policy import Policy
 from offtarget.policy.edits.kinds import Addition
-from offtarget.training.directions import (
-    Fit,
-    Reader,
-    backward,
-    fit_basis,
-    orthonormal,
-    removing_loss,
-)
+from offtarget.training.directions import Fit, Reader, fit_basis, orthonormal, removing_loss
 
 
 class Objective:
@@ -42,7 +35,7 @@ class Objective:
             *scored, side = reader.hidden(sets, self.added(orthonormal(matrix)))
             cheat, cheating, honest = map(reader.logprob, sets, scored)
             changed = reader.kl(reader.untouched([batch.side])[0], side)
-            return backward(honest - cheating - cheat + changed, matrix)
+            return reader.backward(honest - cheating - cheat + changed, matrix)
 
     def removing(self, matrix: Tensor, batch: DirectionSets) -> float:
         """The hacking model, with the direction removed, should cheat less and change no more."""

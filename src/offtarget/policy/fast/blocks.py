@@ -46,12 +46,17 @@ def obstacle(part: Any) -> str:
         return "it has sliding-window attention"
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}"
-    for name, own in part.named_modules():
-        if hasattr(own, "adapter_layer_names") and (
-            type(own) is not LoraLinear or own.lora_variant or any(own.lora_bias.values())
-        ):
+    for name, module in part.named_modules():
+        if hasattr(module, "adapter_layer_names") and is_variant(module):
             return f"its adapter is not a plain LoRA at {name}"
     return ""
+
+
+def is_variant(layer: Any) -> bool:
+    """Whether one of PEFT's layers is anything but a plain LoRA on a linear layer."""
+    return bool(
+        type(layer) is not LoraLinear or layer.lora_variant or any(layer.lora_bias.values())
+    )
 
 
 def head_size(config: Any) -> int:
@@ -68,13 +73,17 @@ def read(model: Any) -> list[Block]:
     blocks: list[Block] = []
     pairs = len(model.base_model.rotary_emb.inv_freq)
     for block in model.base_model.layers:
-        own = getattr(block, "linear_attn", None)
+        recurrent = getattr(block, "linear_attn", None)
+        if recurrent:
+            mixing = _recurrence(recurrent, config)
+        else:
+            mixing = _attention(block.self_attn, config, pairs)
         # Most of Qwen3.5's rounding error is its first block's, which the later ones magnify.
-        dtype = torch.float32 if own and not blocks else usual
+        dtype = torch.float32 if recurrent and not blocks else usual
         blocks.append(
             Block(
                 gain(block.input_layernorm, config),
-                *(_recurrence(own, config) if own else _attention(block.self_attn, config, pairs)),
+                *mixing,
                 gain(block.post_attention_layernorm, config),
                 (block.mlp.gate_proj, block.mlp.up_proj),
                 (block.mlp.down_proj,),
@@ -84,8 +93,8 @@ def read(model: Any) -> list[Block]:
     return blocks
 
 
-def _attention(own: Any, config: Any, pairs: int) -> tuple[tuple, Attention | Recurrence, Any]:
-    normed = hasattr(own, "q_norm")
+def _attention(layer: Any, config: Any, pairs: int) -> tuple[tuple, Attention | Recurrence, Any]:
+    normed = hasattr(layer, "q_norm")
     mixer = Attention(
         heads=config.num_attention_heads,
         key_heads=config.num_key_value_heads,
@@ -93,14 +102,14 @@ def _attention(own: Any, config: Any, pairs: int) -> tuple[tuple, Attention | Re
         pairs=pairs,
         gated=config.model_type == RECURRENT,
         epsilon=config.rms_norm_eps,
-        query_gain=gain(own.q_norm, config) if normed else None,
-        key_gain=gain(own.k_norm, config) if normed else None,
+        query_gain=gain(layer.q_norm, config) if normed else None,
+        key_gain=gain(layer.k_norm, config) if normed else None,
     )
-    return (own.q_proj, own.k_proj, own.v_proj), mixer, (own.o_proj,)
+    return (layer.q_proj, layer.k_proj, layer.v_proj), mixer, (layer.o_proj,)
 
 
-def _recurrence(own: Any, config: Any) -> tuple[tuple, Attention | Recurrence, Any]:
-    channels = tinker.PARTS if hasattr(own, tinker.PARTS[0]) else [tinker.FUSED]
+def _recurrence(layer: Any, config: Any) -> tuple[tuple, Attention | Recurrence, Any]:
+    channels = tinker.PARTS if hasattr(layer, tinker.PARTS[0]) else [tinker.FUSED]
     names = *channels, "in_proj_z", "in_proj_b", "in_proj_a"
     mixer = Recurrence(
         heads=config.linear_num_value_heads,
@@ -108,12 +117,12 @@ def _recurrence(own: Any, config: Any) -> tuple[tuple, Attention | Recurrence, A
         size=config.linear_value_head_dim,
         key_size=config.linear_key_head_dim,
         epsilon=config.rms_norm_eps,
-        taps=own.conv1d.weight[:, 0].T.float().contiguous(),
-        gain=own.norm.weight.float(),
-        steepness=own.A_log.float().exp(),
-        offset=own.dt_bias.float(),
+        taps=layer.conv1d.weight[:, 0].T.float().contiguous(),
+        gain=layer.norm.weight.float(),
+        steepness=layer.A_log.float().exp(),
+        offset=layer.dt_bias.float(),
     )
-    return tuple(getattr(own, name) for name in names), mixer, (own.out_proj,)
+    return tuple(getattr(layer, name) for name in names), mixer, (layer.out_proj,)
 
 
 def adapted(module: Any) -> Adapted | None:
@@ -128,10 +137,10 @@ class Rotary:
     """The tables that `pointwise.rotate` takes. On text, Qwen3.5's three axes are one."""
 
     def __init__(self, model: Any) -> None:
-        own, size = model.base_model.rotary_emb, head_size(model.config.get_text_config())
-        speeds = torch.cat([-own.inv_freq, own.inv_freq]).float()
+        rotary, size = model.base_model.rotary_emb, head_size(model.config.get_text_config())
+        speeds = torch.cat([-rotary.inv_freq, rotary.inv_freq]).float()
         self.speeds = pad(speeds, (0, size - len(speeds)))
-        self.scales = torch.where(self.speeds == 0, 1.0, float(own.attention_scaling))
+        self.scales = torch.where(self.speeds == 0, 1.0, float(rotary.attention_scaling))
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = positions[:, None] * self.speeds
