@@ -103,6 +103,7 @@ STAGES = (
         later("offtarget.laundering.direction:find_direction"),
         (*MODEL, *SAMPLING, *_TASK, "haiku_*", "sft_seed", "sft_batch", "eval_problems"),
         after=["habit"],
+        method=2,
         files=["*.safetensors"],
         folder="direction",
         answers=lambda s: (4 * s.eval_problems, 2 * s.haiku_steps * s.sft_batch),
