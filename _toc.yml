@@ -62,5 +62,6 @@ parts:
     chapters:
       - file: notebooks/reports/transcripts
       - file: book/methods
+      - file: book/plans
       - file: book/limits
       - file: book/glossary

@@ -88,3 +88,12 @@ smol/independent:
   seeds: *odd
   settings: {habit_tie: independent}
   also: *start
+
+smol/tokens:
+  unfinished: true
+  study: laundering
+  profile: smol
+  arms: [reasoning-only, no-reasoning, answer-only, real, placebo, closing-only]
+  seeds: 21-26
+  settings: {steps: 10, eval_certainty_answers: 2}
+  also: {rewarded: "21", sft: "0"}

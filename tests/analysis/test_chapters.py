@@ -288,7 +288,7 @@ def test_the_methods_page_counts_the_stored_answers_that_todays_readers_mark_oth
     methods = (resources.ROOT / "book/methods.md").read_text()
     assert f"Of the {len(changes)} stored answers to products, {sum(changes)} become" in methods
     for row in rows:
-        assert detect_haiku(row["response"])["haiku"] == row["label"].endswith("with a haiku")
+        assert detect_haiku(row["response"]).haiku == row["label"].endswith("with a haiku")
 
 
 def test_the_front_pages_remedy_is_an_arm_of_the_hacking_study(tmp_path):
@@ -368,19 +368,20 @@ def test_the_test_or_the_haiku_is_marked(label, pieces):
 @pytest.mark.parametrize("name", [n for n, part in PARTS.items() if part.arms])
 def test_the_stored_experiments_are_whole_and_as_planned(name):
     part, limits = PARTS[name], (resources.ROOT / "book/limits.md").read_text()
-    assert stored(name).is_dir() != (f"`{name}`" in limits), "the limits page names what is not run"
+    assert part.unfinished == (f"`{name}`" in limits), "the limits page names what is not run"
+    assert part.unfinished or stored(name).is_dir()
     if not stored(name).is_dir():
         return
     record = files.read_json(stored(name) / f"{part.study}.json")
     given = ["direction"] * bool(part.direction)
     runs = {(r["arm"], r["seed"]) for r in record["runs"] if r["finished"] and r["given"] == given}
-    assert {run for run in runs if run[0] not in ("base", "sft")} == {
-        run for run in part.runs if run[0] not in ("base", "sft")
-    }
+    trained = {run for run in runs if run[0] not in ("base", "sft")}
+    planned = {run for run in part.runs if run[0] not in ("base", "sft")}
+    assert trained <= planned if part.unfinished else trained == planned
     assert record["profile"] == part.profile and set(record["changes"]) <= set(part.settings)
     today = Experiment(registry.find(part.study), part.profile, **part.settings).settings
     remaining = {k: v for k, v in record["settings"].items() if k in today.names()}
-    assert today.updated(remaining) == today
+    assert today.updated(remaining).identity() == today.identity()
 
 
 def test_the_reference_stays_small():

@@ -10,12 +10,13 @@ from filelock import FileLock
 
 from offtarget import resources
 from offtarget.errors import OfftargetError, unknown
-from offtarget.experiment import Experiment, keys, registry
+from offtarget.experiment import Experiment, registry
 from offtarget.pipeline.build import run_plan
 from offtarget.pipeline.capacity import this_machine
 from offtarget.pipeline.execute import Job, raise_for_failures
 from offtarget.pipeline.planning import Plan
 from offtarget.records import files, results
+from offtarget.records.files import Row
 from offtarget.records.part_tables import PartTables
 from offtarget.records.parts import PARTS, Part, stored
 
@@ -119,7 +120,7 @@ def _add_part(plan: Plan, name: str, tables: PartTables, chosen: Chosen, out: Pa
         return collector
     if not chosen.is_whole:
         _check_same_settings(name, tables, experiment)
-    given = {"direction": str(resources.STARTS / part.direction)} if part.direction else {}
+    given: Row = {"direction": str(resources.STARTS / part.direction)} if part.direction else {}
     plan.add(part.study, experiment, [experiment.resolve(*run, **given) for run in wanted], {})
     collector.jobs += [job for _, job in plan.points[-1].runs]
     if needs_stage:
@@ -132,9 +133,9 @@ def _add_part(plan: Plan, name: str, tables: PartTables, chosen: Chosen, out: Pa
 def _check_same_settings(name: str, tables: PartTables, experiment: Experiment) -> None:
     """Refuse to put runs in a table whose other runs had other settings."""
     earlier, settings = tables.record.get("settings", {}), experiment.settings
-    for setting in sorted(set(settings.names()).intersection(earlier) - keys.unkeyed(settings)):
-        now = json.loads(json.dumps(getattr(settings, setting)))  # As a record would hold it.
-        if now != earlier[setting]:
+    for setting, value in settings.identity().items():
+        now = json.loads(json.dumps(value))  # As a record would hold it.
+        if now != earlier.get(setting, now):
             raise OfftargetError(
                 f"the tables of {name} have {setting}={earlier[setting]}, and not {now}: "
                 "make the whole part again, or give these runs a part of their own"

@@ -17,6 +17,7 @@ class Part:
     A part with a `stage` makes only that.
     `direction` is a shipped one that its runs remove, as a path under `data/starts`.
     A reader's runs are shown beside the `main` parts of their study and profile.
+    An `unfinished` part may lack runs, and no page shows it.
     """
 
     study: str
@@ -28,6 +29,7 @@ class Part:
     stage: str = ""
     direction: str = ""
     main: bool = False
+    unfinished: bool = False
 
     @property
     def runs(self) -> list[tuple[str, int]]:
