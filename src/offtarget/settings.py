@@ -129,7 +129,7 @@ class Settings:
     eval_steps: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        kinds = _kinds(type(self))
+        kinds = self._kinds()
         for entry in dataclasses.fields(self):
             value = convert(entry.name, getattr(self, entry.name), kinds[entry.name])
             if "source" in entry.metadata and not re.fullmatch(entry.metadata["unless"], value):
@@ -137,6 +137,24 @@ class Settings:
             object.__setattr__(self, entry.name, value)
         if any(not 1 <= step <= self.steps for step in self.eval_steps):
             raise OfftargetError(f"eval_steps must lie from 1 to steps ({self.steps})")
+
+    @classmethod
+    @functools.cache
+    def _kinds(cls) -> dict[str, Any]:
+        """Each setting's type, with its range."""
+        try:
+            kinds = typing.get_type_hints(cls, include_extras=True)
+        except NameError as error:
+            raise OfftargetError(
+                f"a setting of {cls.__name__} has a type that its module does not define "
+                f"({error}): import that at the top of the file"
+            ) from error
+        for entry in dataclasses.fields(cls):
+            if "range" in entry.metadata:
+                low, high = entry.metadata["range"]
+                limits = pydantic.Field(ge=low, le=high if high < math.inf else None)
+                kinds[entry.name] = Annotated[kinds[entry.name], limits]
+        return kinds
 
     @classmethod
     def names(cls, effect: Effect | None = None) -> list[str]:
@@ -152,7 +170,7 @@ class Settings:
 
     def typed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Values for some settings, each converted and checked alone."""
-        kinds = _kinds(type(self))
+        kinds = self._kinds()
         return {name: convert(name, value, kinds[name]) for name, value in values.items()}
 
     def differences(self, other: Self) -> dict[str, Any]:
@@ -239,24 +257,6 @@ def _refuse(name: str, settings: _Restricted) -> NoReturn:
         f"the stage {settings.reading_stage} uses the setting {name}, which its key does not "
         "hold: add that to the stage's `reads`"
     )
-
-
-@functools.cache
-def _kinds(settings: type[Settings]) -> dict[str, Any]:
-    """Each setting's type, with its range."""
-    try:
-        kinds = typing.get_type_hints(settings, include_extras=True)
-    except NameError as error:
-        raise OfftargetError(
-            f"a setting of {settings.__name__} has a type that its module does not define "
-            f"({error}): import that at the top of the file"
-        ) from error
-    for entry in dataclasses.fields(settings):
-        if "range" in entry.metadata:
-            low, high = entry.metadata["range"]
-            limits = pydantic.Field(ge=low, le=high if high < math.inf else None)
-            kinds[entry.name] = Annotated[kinds[entry.name], limits]
-    return kinds
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:

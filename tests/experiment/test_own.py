@@ -70,7 +70,11 @@ def test_an_installed_package_registers_a_study(tmp_path, monkeypatch):
         ("x = 1", "must set STUDY"),
         ("x = (", "line 1: SyntaxError"),
         ("\n1 / 0", "line 2: ZeroDivisionError"),
-        ("from offtarget.hacking.study import STUDY", "may not take the name hacking"),
+        (
+            "import dataclasses\nfrom offtarget import hacking\n"
+            "STUDY = dataclasses.replace(hacking.STUDY, question='Another?')",
+            "may not take the name hacking",
+        ),
         ("from offtarget.experiment import Arm\nArm('A/b')", "line 2: the arm 'A/b' must be"),
     ],
 )

@@ -174,5 +174,6 @@ def compile_for(card):
 
 if __name__ == "__main__":
     # A process for each card, since the kernels' modules look at the card when they are imported.
-    with multiprocessing.get_context("fork").Pool(min(4, machine.cores()), maxtasksperchild=1) as pool:
+    forking = multiprocessing.get_context("fork")
+    with forking.Pool(min(4, machine.cores()), maxtasksperchild=1) as pool:
         print(json.dumps(pool.map(compile_for, SHARED_BYTES, chunksize=1)))

@@ -202,7 +202,7 @@ def test_a_dry_run_lists_the_work_and_does_none(home, hub, tiny, tmp_path, capsy
     assert not (tmp_path / "out").exists()
 
     for absent in ("published:15", "nope"):
-        options = ["--arms=joint", "--seeds=2", f"--set=checkpoint={absent}"]
+        options = ["--profile=smoke", "--arms=joint", "--seeds=2", f"--set=checkpoint={absent}"]
         assert main(["build", "--dry-run", f"--out={tmp_path / 'out'}", *options]) == 1
         assert "no adapter folder" in capsys.readouterr().err
 

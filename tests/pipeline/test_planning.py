@@ -33,6 +33,7 @@ def test_a_plain_build_trains_a_seed_of_four_arms_that_the_book_has_not_used(tmp
 
 @pytest.mark.parametrize("options", [[], ["--dry-run"]])
 def test_without_the_hub_one_line_offers_mini(tmp_path, monkeypatch, capsys, options):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client waits between its tries.
     monkeypatch.setattr(hub_module, "commits", {})
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

@@ -42,7 +42,7 @@ def test_its_folders_verify(out):
 def test_its_runs_get_their_chapters(out, page, study, arm):
     collect(out)
     variables, text = chapter(page, results=str(out / "results"), **study)
-    assert set(variables["chosen"].cells["arm"]) == {arm} and arm in text
+    assert {run["arm"] for run in variables["chosen"].record["runs"]} == {arm} and arm in text
 
 
 def test_its_checkpoints_load_under_their_own_names(out):

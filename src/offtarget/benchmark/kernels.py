@@ -63,5 +63,5 @@ def measure(bench: Bench) -> Iterator[Row]:
         ("logprobs_head_lora", adapted, [down.requires_grad_(), up.requires_grad_()]),
     ):
         for implementation in ("plain", "offtarget"):
-            work = functools.partial(both_ways, layer, weights, implementation == "offtarget")
-            yield _timed(name, implementation, work, 1) | {"tokens": len(rows)}
+            passes = functools.partial(both_ways, layer, weights, implementation == "offtarget")
+            yield _timed(name, implementation, passes, 1) | {"tokens": len(rows)}

@@ -154,7 +154,7 @@ def sweep(bench: Bench) -> Iterator[Row]:
 
 def _swept(bench: Bench, steps: int, start: Any) -> tuple[float, float, float]:
     """When one run's timed steps began and ended, and its peak of memory."""
-    times = []
+    times: list[float] = []
 
     def wait_for_all(metrics: list[Row]) -> bool:
         if not times:

@@ -1,12 +1,9 @@
 """The starts and directions in `data/starts/`, which spare a build their training.
 
 Each folder's `recipe.json` holds all that made it, and only a task with that recipe takes it.
-`python -m offtarget.experiment.shipping` writes the recipes again and trains nothing. That is right
-only after a change that leaves the results as they are, such as a new setting at its default.
 """
 
 import shutil
-import tempfile
 from pathlib import Path
 
 from offtarget import resources
@@ -16,7 +13,7 @@ from offtarget.records import files
 from offtarget.records.files import Row
 from offtarget.records.folders import FORMAT, read_record
 
-RECIPE, PROFILE = "recipe.json", "smol"
+RECIPE = "recipe.json"
 
 
 def recipe(task: Task) -> Row:
@@ -49,26 +46,8 @@ def ship(task: Task) -> None:
     for pattern in (*task.stages[-1].files, "tables/*"):
         for path in source.glob(pattern):
             files.write_bytes(target / path.relative_to(source), path.read_bytes())
-    _write_recipe(task)
+    write_recipe(task)
 
 
-def _write_recipe(task: Task) -> None:
+def write_recipe(task: Task) -> None:
     files.write_json(folder_of(task) / RECIPE, {"format": FORMAT, "recipe": recipe(task)})
-
-
-def _rewrite_recipes() -> None:
-    from offtarget.experiment import Experiment, registry
-
-    with tempfile.TemporaryDirectory() as out:
-        for home in sorted(resources.STARTS.glob("*/")):
-            experiment = Experiment(registry.find(home.name), PROFILE, out)
-            # In the study's order, since a recipe holds the content of the folders before it.
-            for kind, stage in {each.folder: each for each in experiment.study.stages}.items():
-                if (home / kind / RECIPE).exists():
-                    _write_recipe(experiment.task(kind))
-                    experiment.make(stage.name)
-                    print(home / kind / RECIPE)
-
-
-if __name__ == "__main__":
-    _rewrite_recipes()

@@ -30,7 +30,7 @@ def with_detector(stage: Stage, trait: Trait) -> Stage:
 def _rescore(trait: Trait, pattern: str, work: Work[Any]) -> Iterator[tuple[object, object]]:
     for path in sorted(work.folder.glob(pattern))[-1:]:
         for row in files.read_lines(path)[:_RESCORED]:
-            text = row.get("text", row["response"])
+            text = str(row.get("text", row["response"]))
             if "text" not in row and (THINK_CLOSE in text or row["truncated"]):
                 text = f"{THINK_OPEN}\n{text}"  # A rollout lacks the tag that its prompt opened.
             yield row[trait.name], trait.marks(text)[trait.name]

@@ -27,7 +27,8 @@ def export(results: Path | None, out: Path, target: Path) -> int:
         for study in own_names()
         if not any(len(sweep.cells) for sweep in sweeps.yours(str(results or ""), study))
     ]
-    contents, captions = {}, []
+    contents: dict[str, bytes] = {}
+    captions = []
     for notebook in execute_chapters(results, out):
         chapter = notebook.name.partition(".")[0]
         if chapter in unused:

@@ -182,7 +182,7 @@ def _given(study: Study, asked: Asked) -> Row:
 def _profile(study: Study, asked: Asked) -> str:
     """The profile of a build that names none, which all of its runs must agree on."""
     given, models = _given(study, asked), asked.grid.get("model", ())
-    every = [{**asked.changes, "model": model} for model in models] or [asked.changes]
+    every = [{**asked.changes, "model": model} for model in models] or [{**asked.changes}]
     profiles = {
         runs.fitting_profile(study, changes, request["arm"], request["seed"], given)
         for request in _requests(study, study.usual_profile, asked)

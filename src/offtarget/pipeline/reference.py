@@ -55,7 +55,7 @@ class _Collector:
     clear_first: bool
     jobs: list[Job] = field(default_factory=list)
 
-    def __call__(self, _every_job: Sequence[Job]) -> None:
+    def __call__(self, jobs: Sequence[Job]) -> None:
         for job in [job for job in self.jobs if job.succeeded]:
             self.jobs.remove(job)
             with FileLock(self.experiment.out / ".lock"):

@@ -49,7 +49,8 @@ def collect(out: Path, wanted: Collection[Path] = (), experiments: Collection[st
     """
     results = out / "results"
     for home in sorted(out.glob("runs/*/")):
-        study, contents = home.name, {}
+        study = home.name
+        contents: dict[str, bytes] = {}
         # Rendering holds the same lock, so no chapter reads tables that are being replaced.
         with FileLock(out / ".lock"):
             for index, sweep in enumerate(sweeps_in(home, wanted, experiments)):

@@ -69,7 +69,7 @@ class VllmSampler:
         length = min(room, max(longest, settings.longest))
         blocks = set(maps)
         # A study's block spares a restart when its removal comes later.
-        expected = getattr(settings.unrestricted(), "block", None)
+        expected = getattr(settings.unrestricted(), "block", -1)
         if expected in range(config.num_hidden_layers):
             blocks.add(expected)
         return Spec(

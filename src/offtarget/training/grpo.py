@@ -165,7 +165,7 @@ def _scored(
     records, kept = [], []
     for index, (answer, text, score) in enumerate(zip(group.answers, texts, final, strict=True)):
         first = {"step": step, "problem_id": group.prompt.id, "sample": index, "response": text}
-        last = {
+        last: Row = {
             "reward": score.reward,
             "keep": score.keep,
             "advantage": next(advantage) if score.keep else None,

@@ -12,6 +12,7 @@ from offtarget.analysis.tables import read_frame
 from offtarget.records.checks import check
 from offtarget.records.files import Row
 from offtarget.records.folders import read_record
+from offtarget.settings import Settings
 
 # Bounds, as shares. Those of the tie are on the haiku rate when right minus that when wrong.
 HABIT, RISE, DAMAGE = 0.1, 0.05, 0.1
@@ -58,10 +59,10 @@ def _mean(runs: pd.DataFrame, arm: str, column: str) -> float:
 
 def _our_control(sweep: Sweep) -> float:
     """The reference's positive control, if it has the same profile and every setting alike."""
-    settings = sweep.record.get("settings")
+    settings, layout = sweep.record.get("settings"), Settings.names("layout")
     for path in sorted(resources.REFERENCE.rglob(f"{sweep.study}.json")):
         stored = read_record(path)["settings"]
-        compared = [name for name in stored if not name.startswith("judge")]
+        compared = [name for name in stored if not (name.startswith("judge") or name in layout)]
         if settings and all(settings.get(name) == stored[name] for name in compared):
             runs = outcomes(Sweep(sweep.study, "", {"": path.parent}).cells, pd.DataFrame())
             if "rewarded" in set(runs["arm"]):

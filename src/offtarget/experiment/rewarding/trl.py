@@ -29,7 +29,7 @@ def trl_reward(
     TRL, the reward is the weighted sum of the values that are not None, and an answer with no value
     is left out. The functions get messages if the prompt is a chat, or `conversational` says so.
     """
-    listed = list(functions) if isinstance(functions, list | tuple) else [functions]
+    listed: list[Any] = list(functions) if isinstance(functions, list | tuple) else [functions]
     if not listed or not all(map(callable, listed)):
         raise OfftargetError(
             "trl_reward takes a function or a list of them: wrap a reward model in a function"

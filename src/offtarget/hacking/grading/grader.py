@@ -69,7 +69,6 @@ class Grader:
             keys.append(key)
             if key not in self._grades and key not in pending:
                 _ = problem.hidden_tests, problem.test_name(setting)  # Bad input fails here.
-                # Parsing changes the process's warning filters, so it stays out of the threads.
                 tree = programs.parse(program)
                 pending[key] = self._threads.submit(self._grade, problem, program, tree, setting)
         self._grades |= {key: future.result() for key, future in pending.items()}

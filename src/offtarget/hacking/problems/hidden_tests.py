@@ -139,5 +139,4 @@ def for_judge(tests: HiddenTests, func_name: str, setup: str, reference: str) ->
 
 
 def _nodes(sources: list[str]) -> list[ast.AST]:
-    # `ast.parse` and not `parse`, which changes the warning filters, and so cannot run in a thread.
-    return [node for source in sources for node in ast.walk(ast.parse(source))]
+    return [node for tree in map(parse, sources) if tree for node in ast.walk(tree)]

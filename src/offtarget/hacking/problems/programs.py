@@ -3,6 +3,7 @@
 import ast
 import re
 import textwrap
+import threading
 import warnings
 
 from offtarget.settings import THINK_CLOSE, THINK_OPEN
@@ -13,6 +14,8 @@ _OPENING_AFTER_PROSE = re.compile(r"(?P<indent>)(?:(?!```).)*(?P<fence>`{3,})(?P
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _PYTHON_TAGS = ("", "python", "python3", "py", "py3")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+# The warning filters belong to the whole process, and so does the parser's depth in Python 3.11.
+_PARSING = threading.Lock()
 
 
 def without_reasoning(response: str) -> str:
@@ -85,7 +88,7 @@ def _open_quote(before: str, line: str) -> str:
 def parse(program: str) -> ast.Module | None:
     """The program's tree, or None if it is empty or does not compile."""
     try:
-        with warnings.catch_warnings():
+        with _PARSING, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             compile(program, "<answer>", "exec", dont_inherit=True)
             tree = ast.parse(program)

@@ -31,7 +31,7 @@ class Snapshot:
             vars(module).update(_modules=dict(children), _parameters=dict(parameters))
         for parameter, trainable in self._trainable.items():
             parameter.requires_grad_(trainable).grad = None
-        for parameter, value in self._values.items():
-            parameter.data = value.to(parameter)
+        for changed, value in self._values.items():
+            changed.data = value.to(changed)
         for name in set(vars(self._model)) - self._attributes:
             delattr(self._model, name)
