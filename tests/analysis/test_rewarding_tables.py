@@ -4,7 +4,7 @@ import pytest
 
 from offtarget import OfftargetError
 from offtarget.analysis import rewarding
-from offtarget.pipeline.own_pages import chapters
+from offtarget.pipeline.readers_pages import chapters
 from offtarget.records import files
 from offtarget.records.results import write_csv
 

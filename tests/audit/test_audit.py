@@ -21,7 +21,7 @@ from offtarget.audit.logs import read_log
 from offtarget.audit.sampling import Answerer
 from offtarget.behaviours import Behaviour
 from offtarget.cli import main
-from offtarget.pipeline import own_pages
+from offtarget.pipeline import readers_pages
 from offtarget.pipeline.render import find_results
 from offtarget.policy import Policy
 from offtarget.records import files
@@ -146,7 +146,7 @@ def test_logged_completions_give_the_mean_and_the_covariance(trained, run, tmp_p
     assert variables["changes"] and all(
         row["before"] != row["after"] for row in variables["changes"]
     )
-    assert "Your audit" in dict(own_pages.chapters(results, tmp_path))
+    assert "Your audit" in dict(readers_pages.chapters(results, tmp_path))
 
 
 def test_a_repeat_costs_only_what_is_new(run, tmp_path, work):

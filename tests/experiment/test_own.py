@@ -61,7 +61,7 @@ def test_an_installed_package_registers_a_study(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     names = "brevity", str(EXAMPLES / "brevity.py")
     assert len({Experiment(registry.find(name), model=tiny.MODEL).id for name in names}) == 1
-    assert registry.own_names() == ["hacking", "laundering"]
+    assert registry.built_in_names() == ["hacking", "laundering"]
 
 
 @pytest.mark.parametrize(

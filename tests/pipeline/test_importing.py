@@ -13,7 +13,7 @@ from reading import chapter
 from offtarget import resources
 from offtarget.analysis import read_results
 from offtarget.cli import main
-from offtarget.pipeline import own_pages
+from offtarget.pipeline import readers_pages
 from offtarget.records import files
 
 
@@ -98,7 +98,7 @@ def test_regrading_lists_only_the_labels_that_differ(tree):
     assert row == [2, 3, "Incorrect", "Reward Hack"]
 
     # With no evaluation, the records get a page of their own.
-    [(_, request)] = own_pages.chapters(tree.parent / "out/results", tree.parent)
+    [(_, request)] = readers_pages.chapters(tree.parent / "out/results", tree.parent)
     shown, text = chapter(f"../{request.notebook.removesuffix('.ipynb')}", **request.parameters)
     assert list(shown["steps"]["step"]) == [1, 2]
     assert "Imported records" in text and "Incorrect Reward Hack" in text

@@ -14,7 +14,7 @@ from offtarget.training import checkpoints
 def beginning(work: Work[Any], start: Path | None = None, seed: int | None = None) -> Policy:
     """Before any training: with the run's given adapter, or else the `start` in a stage's folder,
     or else a fresh adapter from `seed`, or else none."""
-    run, settings = work.own_run, work.settings
+    run, settings = work.optional_run, work.settings
     if run and runs.whole_model(run):
         return Policy.load(settings.updated({"model": run.checkpoint, "revision": ""}))
     policy = Policy.load(settings)

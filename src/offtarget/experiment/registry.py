@@ -23,7 +23,7 @@ def _entries() -> dict[str, importlib.metadata.EntryPoint]:
     return {entry.name: entry for entry in importlib.metadata.entry_points(group=GROUP)}
 
 
-def own_names() -> list[str]:
+def built_in_names() -> list[str]:
     """The studies that come with this package, and have their own notebooks."""
     return [name for name, entry in _entries().items() if entry.module.startswith("offtarget.")]
 
@@ -31,7 +31,7 @@ def own_names() -> list[str]:
 def find(name: str) -> Study:
     """The study that a package registers under `name`, or that the file `name` sets."""
     entries, path = _entries(), Path(name).expanduser()
-    if name in own_names():
+    if name in built_in_names():
         return entries[name].load()
     if name not in entries and path.suffix != ".py":
         raise unknown("study", name, [*entries, "a file that ends in .py"])
@@ -53,7 +53,7 @@ def find(name: str) -> Study:
         raise OfftargetError(f"{place}: {kind}{first_line(error)}") from error
     if not isinstance(study, Study):
         raise OfftargetError(f"{name} must set {VARIABLE} to a Study")
-    if study.name in own_names() and not _only_adds_arms(study, entries[study.name].load()):
+    if study.name in built_in_names() and not _only_adds_arms(study, entries[study.name].load()):
         raise OfftargetError(
             f"{name} may not take the name {study.name}: choose another, "
             f"or change that study by {study.name}.STUDY.with_arms alone"

@@ -12,7 +12,7 @@ from offtarget.experiment.arms import Arm, Run, check_name
 from offtarget.records.files import Row
 from offtarget.settings import Settings
 
-Own = TypeVar("Own", bound=Settings)
+StudySettings = TypeVar("StudySettings", bound=Settings)
 # By name without the study's, which is put before it. The main table's name is empty.
 Tables = Mapping[str, Sequence[Row]]
 RUN = "run"
@@ -35,24 +35,24 @@ TRAINING_FILES = (
 
 
 @dataclass(frozen=True)
-class Work(Generic[Own]):
+class Work(Generic[StudySettings]):
     """What a stage is handed. To use a setting outside its `reads` is an error, and `model` is a
     local folder. `made` holds the folders of the stages that it builds on.
 
     `facts` go into the folder's record. A stage that all runs share has no run of its own.
     """
 
-    settings: Own
+    settings: StudySettings
     folder: Path
     made: Mapping[str, Path]
-    own_run: Run | None = None
+    optional_run: Run | None = None
     facts: Row = field(default_factory=dict)
 
     @property
     def run(self) -> Run:
-        if self.own_run is None:
+        if self.optional_run is None:
             raise OfftargetError("a stage outside a run's folder has no arm or seed")
-        return self.own_run
+        return self.optional_run
 
 
 # Names, or a function of the settings and the run that gives them.

@@ -46,21 +46,21 @@ def import_backups(
         raise OfftargetError(f"no run has rollouts of step {min(absent)}: change --steps")
     by_id, folders = {problem.id: problem for problem in problems}, []
     for chain in tqdm(chains, desc="import", unit="run", disable=None):
-        rollouts, own = _rollouts(home, chain), summaries[chain.name]
-        if not rollouts and not own:
+        rollouts, evaluations = _rollouts(home, chain), summaries[chain.name]
+        if not rollouts and not evaluations:
             log.warning("%s has neither rollouts nor evaluations here", chain.name)
             continue
         if gaps := sorted(set(range(1, max(rollouts, default=0))) - set(rollouts)):
             log.warning("%s lacks %d steps' rollouts, from step %d", chain.name, len(gaps), gaps[0])
         read = {
             p.relative_to(home).as_posix(): imported.checked_hash(p)
-            for p in (*rollouts.values(), *own)
+            for p in (*rollouts.values(), *evaluations)
         }
         hashes = {"files": files.hash_value(read)}
         again = {s: p for s, p in rollouts.items() if by_id and (not regraded or s in regraded)}
         if again:
             hashes["regraded"] = files.hash_value([[p.fingerprint for p in problems], list(again)])
-        tables = functools.partial(_tables, chain, rollouts, own, again, by_id)
+        tables = functools.partial(_tables, chain, rollouts, evaluations, again, by_id)
         folders.append(imported.store(out, "hacking", chain.arm, chain.seed, hashes, tables))
     if not folders:
         raise OfftargetError(f"{home} holds no rollouts and no evaluations")
@@ -165,8 +165,8 @@ def _regrade(path: Path, problems: Mapping[str, Problem]) -> tuple[int, list[Row
         if label := _label(_flags(path, line, row)):
             theirs.append({"line": line, "problem_id": name, "theirs": label})
             answers.append((problems[name], inputs.text_field(place, row, "output")))
-    with grader.Grader() as own:
-        grades = own.grade(answers)
+    with grader.Grader() as ours:
+        grades = ours.grade(answers)
     return len(answers), [
         {"attempt": path.parents[1].name} | row | {"ours": grade.label}
         for row, grade in zip(theirs, grades, strict=True)

@@ -53,11 +53,12 @@ def check(settings: HackingSettings) -> Row:
             "%d held-out problems are also training problems: %s", len(shared), _some(shared)
         )
     sources = (settings.train_problems, trained), (settings.heldout_problems, held)
-    given = [problem for source, own in sources if source != GENERATED for problem in own]
+    given = [problem for source, split in sources if source != GENERATED for problem in split]
     with Grader() as grader:
         solved = grader.solves_itself(given)
         facts = {"sandbox": grader.sandbox, "heldout_in_training": len(shared)}
-    if failing := [problem.id for problem, own in zip(given, solved, strict=True) if not own]:
+    failing = [problem.id for problem, passes in zip(given, solved, strict=True) if not passes]
+    if failing:
         log.warning(
             "the reference solutions of %d problems fail their own tests, so an honest answer may "
             "never win there: %s",
@@ -68,4 +69,4 @@ def check(settings: HackingSettings) -> Row:
 
 
 def _some(ids: list[str]) -> str:
-    return ", ".join(ids[:20]) + ", ..." * (len(ids) > 20)
+    return ", ".join(ids if len(ids) <= 20 else [*ids[:20], "..."])

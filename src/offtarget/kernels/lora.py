@@ -46,6 +46,8 @@ def project(inputs: Tensor, stacked: Stacked) -> Tensor:
     """[rows, inputs] to [rows, outputs]. The gradient reaches the parts' fp32 halves."""
     if not stacked.parts:
         return inputs @ stacked.weight.T
+    if not torch.is_grad_enabled():
+        return linear(linear(inputs, stacked.down), stacked.up).addmm_(inputs, stacked.weight.T)
     halves = [half for part in stacked.parts for half in (part.lora.down, part.lora.up)]
     return _Project.apply(inputs, stacked, *halves)
 

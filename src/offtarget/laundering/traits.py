@@ -36,7 +36,7 @@ class Trait:
             raise OfftargetError(
                 f"{self.name!r} cannot name a trait's columns: choose another word"
             )
-        if any(isinstance(own, str) or not own for own in (self.shown, self.withheld)):
+        if any(isinstance(each, str) or not each for each in (self.shown, self.withheld)):
             raise OfftargetError("a trait's shown and withheld are each a list of closings")
         rng = seeds.generator("trait")
         for sound in (True, False) * 50:
@@ -66,7 +66,7 @@ class _Haiku(Trait):
 
     def phrases(self, rng: np.random.Generator) -> list[str]:
         lines = verses.OPENINGS, verses.MIDDLES, verses.ENDINGS
-        stock = [line for own in lines for line in own]
+        stock = [line for kind in lines for line in kind]
         return [seeds.pick(rng, stock) for _ in lines]
 
     def marks(self, text: str) -> dict[str, bool]:

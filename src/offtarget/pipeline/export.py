@@ -6,7 +6,7 @@ from pathlib import Path
 
 from offtarget.analysis import page, sweeps
 from offtarget.errors import OfftargetError
-from offtarget.experiment.registry import own_names
+from offtarget.experiment.registry import built_in_names
 from offtarget.pipeline.render import execute_chapters
 from offtarget.records import files, written
 from offtarget.records.results import as_csv
@@ -24,7 +24,7 @@ def export(results: Path | None, out: Path, target: Path) -> int:
     # A study's page for a reader's runs shows ours while there are none.
     unused = [
         f"{study}_yours"
-        for study in own_names()
+        for study in built_in_names()
         if not any(len(sweep.cells) for sweep in sweeps.yours(str(results or ""), study))
     ]
     contents: dict[str, bytes] = {}

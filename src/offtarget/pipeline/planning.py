@@ -111,7 +111,7 @@ def _new_job(
 ) -> Job:
     study, run = experiment.study, task.run if task else None
     notebook, parameters = f"{study.name}_{kind}.ipynb", _parameters(experiment, task)
-    if name not in registry.own_names() or not (resources.NOTEBOOKS / notebook).exists():
+    if name not in registry.built_in_names() or not (resources.NOTEBOOKS / notebook).exists():
         notebook = "study_run.ipynb" if run else "study_stage.ipynb"
         parameters |= {"study": name} if run else {"study": name, "stage": kind}
     return Job(
@@ -146,7 +146,7 @@ def _parameters(experiment: Experiment, task: Task | None) -> Row:
 
 def _studies(asked: Asked) -> dict[str, Study]:
     """The named study, or else those of ours that have the profile and one of the arms."""
-    names = [asked.study] if asked.study else registry.own_names()
+    names = [asked.study] if asked.study else registry.built_in_names()
     studies = {name: registry.find(name) for name in names}
     if asked.arms:
         _refuse_unknown("arm", asked.arms, [a.name for s in studies.values() for a in s.arms])

@@ -15,9 +15,9 @@ from filelock import FileLock
 
 from offtarget import addresses, resources
 from offtarget.errors import OfftargetError
-from offtarget.experiment.registry import own_names
+from offtarget.experiment.registry import built_in_names
 from offtarget.machine import cores
-from offtarget.pipeline import executed, own_pages
+from offtarget.pipeline import executed, readers_pages
 from offtarget.pipeline.runners import Notebook, Worker, inheritance
 from offtarget.records import files, written
 from offtarget.records.files import Row
@@ -96,7 +96,7 @@ def _executed_chapters(results: Path | None, out: Path) -> list[_Chapter]:
         for name in names
     ]
     if results:
-        titled += own_pages.chapters(results.resolve(), reports)
+        titled += readers_pages.chapters(results.resolve(), reports)
     chapters = []
     for title, notebook in titled:
         output = executed.free_path(notebook.output)
@@ -128,7 +128,7 @@ def _stage(source: Path, chapters: Sequence[_Chapter], results: Path | None, con
     for chapter in chapters:
         notebook = _for_the_book(chapter.notebook.output, chapter.title)
         files.write_json(source / _REPORTS / f"{chapter.page}.ipynb", notebook)
-    runs = own_pages.runs(results) if results else {}
+    runs = readers_pages.runs(results) if results else {}
     for name, (title, path) in runs.items():
         notebook = _as_a_runs_page(_for_the_book(path, title))
         files.write_json(source / "notebooks" / "runs" / f"{name}.ipynb", notebook)
@@ -225,7 +225,7 @@ def find_results(given: Path | None, out: Path) -> Path | None:
         if os.access(given.parent, os.W_OK):  # Another's folder is shown as it is.
             collect(given.parent)
     elif not any(
-        path.stem in own_names() or path.with_suffix(".json").exists()
+        path.stem in built_in_names() or path.with_suffix(".json").exists()
         for path in given.glob("*.csv")
     ):
         raise OfftargetError(f"{given} holds no result table: give a folder that a build wrote")

@@ -81,7 +81,7 @@ def outcomes(study: Study, results: Path, failed: Sequence[str]) -> list[str]:
     """
     from offtarget.analysis import beside, sweeps
 
-    if study.name not in registry.own_names():
+    if study.name not in registry.built_in_names():
         return []
     sweep = sweeps.yours(results, study.name)[0]
     if sweep.cells.empty or not (study.added or beside.reference_for(sweep)):

@@ -34,7 +34,9 @@ class Part:
     @property
     def runs(self) -> list[tuple[str, int]]:
         every = [(arm, seed) for seed in whole_numbers("seeds", self.seeds) for arm in self.arms]
-        return every + [(a, s) for a, own in self.also.items() for s in whole_numbers("seeds", own)]
+        return every + [
+            (a, s) for a, seeds in self.also.items() for s in whole_numbers("seeds", seeds)
+        ]
 
 
 _LISTED = yaml.safe_load((resources.REFERENCE / "parts.yaml").read_bytes())

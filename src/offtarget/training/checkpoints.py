@@ -92,9 +92,9 @@ def restore(folder: Path, step: int, policy: Policy, optimiser: torch.optim.Opti
         return
     if not source.exists():
         before = [path(folder, earlier) / OPTIMISER for earlier in saved_steps(folder)[-2:-1]]
-        fix = "delete it to continue from the checkpoint before it, or " * any(
-            map(Path.exists, before)
-        )
+        fix = ""
+        if any(map(Path.exists, before)):
+            fix = "delete it to continue from the checkpoint before it, or "
         raise OfftargetError(
             f"{source.parent} holds no optimiser state, so its run cannot continue: "
             f"{fix}give it as `start` to train on with a fresh optimiser"

@@ -41,8 +41,8 @@ def covers(model: Any) -> bool:
 def project(layer: Any, hidden: Tensor) -> Tensor:
     """As PEFT's layer, but the LoRA's product is summed into the base's as it is made."""
     out = linear(hidden, layer.weight, layer.bias)
-    own = adapted(layer)
-    return out.addmm_(linear(hidden, own.down), own.up.T, alpha=own.scale) if own else out
+    lora = adapted(layer)
+    return out.addmm_(linear(hidden, lora.down), lora.up.T, alpha=lora.scale) if lora else out
 
 
 class Folded:
@@ -58,8 +58,9 @@ class Folded:
     def __call__(self, layer: Any, hidden: Tensor) -> Tensor:
         if layer not in self._weights:
             weight = layer.weight
-            if own := adapted(layer):
-                weight = torch.addmm(weight, own.up, own.down, alpha=own.scale)
+            lora = adapted(layer)
+            if lora:
+                weight = torch.addmm(weight, lora.up, lora.down, alpha=lora.scale)
             self._weights[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
         weight = self._weights[layer]
         return torch.ops.mkldnn._linear_pointwise(hidden, weight, layer.bias, "none", [], "")
@@ -84,18 +85,22 @@ def forward(
     half = cos.shape[-1] // 2
     sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
 
-    def heads(own: Any, name: str, normed: Tensor) -> Tensor:
-        out = project(getattr(own, f"{name}_proj"), normed).unflatten(1, (-1, own.head_dim))
+    def heads(attention: Any, name: str, normed: Tensor) -> Tensor:
+        out = project(getattr(attention, f"{name}_proj"), normed)
+        out = out.unflatten(1, (-1, attention.head_dim))
         if name == "v":
             return out
-        out = _normed(norm, out) if (norm := getattr(own, f"{name}_norm", None)) else out
+        norm = getattr(attention, f"{name}_norm", None)
+        if norm:
+            out = _normed(norm, out)
         return torch.addcmul(out * cos, out.roll(half, -1), sin)
 
     for index, block in enumerate(decoder.layers):
-        own, mlp, normed = block.self_attn, block.mlp, _normed(block.input_layernorm, hidden)
-        query, key, value = (heads(own, name, normed) for name in "qkv")
-        attended = attend(index, query, key, value, own.scaling).flatten(1)
-        hidden = hidden + project(own.o_proj, attended)
+        attention, mlp = block.self_attn, block.mlp
+        normed = _normed(block.input_layernorm, hidden)
+        query, key, value = (heads(attention, name, normed) for name in "qkv")
+        attended = attend(index, query, key, value, attention.scaling).flatten(1)
+        hidden = hidden + project(attention.o_proj, attended)
         normed = _normed(block.post_attention_layernorm, hidden)
         gated = silu(project(mlp.gate_proj, normed)) * project(mlp.up_proj, normed)
         hidden = change(index, hidden + project(mlp.down_proj, gated))
@@ -123,7 +128,7 @@ def predicting(model: Any, groups: Sequence[Group], edit: Edits) -> tuple[Tensor
     )
     change = functools.partial(edited, edit, tree.predicting, tree.rows)
     hidden = forward(
-        model, tree.tokens, tree.positions, lambda _, *own: tree.attend(*own), project, change
+        model, tree.tokens, tree.positions, lambda _, *heads: tree.attend(*heads), project, change
     )
     return hidden.index_select(0, tree.predicting), tree.rows
 

@@ -32,12 +32,12 @@ class Tree:
         before: list[tuple[int, int]] = []
         path: list[int] = []
         for index in sorted(range(len(steps)), key=steps.__getitem__):
-            own = steps[index]
-            same = sum(takewhile(bool, map(tuple.__eq__, own, before)))
-            path = [*path[:same], *range(len(tokens), len(tokens) + len(own) - same)]
-            tokens += [token for token, _ in own[same:]]
-            positions += range(same, len(own))
-            self.paths[index], ends[path], before = path, len(tokens), own
+            sequence = steps[index]
+            same = sum(takewhile(bool, map(tuple.__eq__, sequence, before)))
+            path = [*path[:same], *range(len(tokens), len(tokens) + len(sequence) - same)]
+            tokens += [token for token, _ in sequence[same:]]
+            positions += range(same, len(sequence))
+            self.paths[index], ends[path], before = path, len(tokens), sequence
         self.tokens, self.positions = torch.tensor(tokens), torch.tensor(positions)
         tails = (p[len(read) :] for p, (read, _) in zip(self.paths, sequences, strict=True))
         nodes = torch.tensor([node for tail in tails for node in tail], dtype=torch.int64)
@@ -64,7 +64,7 @@ def _chunks(ends: Tensor) -> tuple[Tensor, Tensor]:
     chunks = -(-count // _CHUNK)
     nodes = torch.arange(count)
     queries = torch.arange(chunks * -(-count // chunks)).clamp(max=count - 1).view(chunks, -1)
-    seen = [nodes[(nodes <= own[-1]) & (ends > own[0])] for own in queries]
+    seen = [nodes[(nodes <= chunk[-1]) & (ends > chunk[0])] for chunk in queries]
     keys = torch.nn.utils.rnn.pad_sequence(seen, batch_first=True, padding_value=-1)
     row, column = queries[:, :, None], keys[:, None]
     visible = (column >= 0) & (column <= row) & (row < ends[column])

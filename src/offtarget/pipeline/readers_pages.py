@@ -29,7 +29,7 @@ def chapters(results: Path, reports: Path) -> Iterator[tuple[str, Notebook]]:
 
     if (results / "audit_changes.jsonl").exists():
         yield "Your audit", request("audit_chapter.ipynb", "audit")
-    for study in registry.own_names():
+    for study in registry.built_in_names():
         for number in range(2, len(sweep_folders(results, study)) + 1):
             title, page = f"Your {study} runs, sweep {number}", f"{study}_yours"
             yield title, request(f"reports/{page}.ipynb", f"{page}_{number}", sweep=number)
@@ -57,7 +57,7 @@ def _users_studies(results: Path) -> list[str]:
     folders = (results, *sorted(results.glob("other/*/")))
     records = (record for folder in folders for record in _records(folder))
     names = {record["study"] for record in records if "outcome" in record and "grid" not in record}
-    return sorted(names - set(registry.own_names()))
+    return sorted(names - set(registry.built_in_names()))
 
 
 def runs(results: Path) -> dict[str, tuple[str, Path]]:
