@@ -34,9 +34,9 @@ class Part:
     @property
     def runs(self) -> list[tuple[str, int]]:
         every = [(arm, seed) for seed in whole_numbers("seeds", self.seeds) for arm in self.arms]
-        return every + [
-            (a, s) for a, seeds in self.also.items() for s in whole_numbers("seeds", seeds)
-        ]
+        for arm, seeds in self.also.items():
+            every += [(arm, seed) for seed in whole_numbers("seeds", seeds)]
+        return every
 
 
 _LISTED = yaml.safe_load((resources.REFERENCE / "parts.yaml").read_bytes())
