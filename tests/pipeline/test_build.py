@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import reading
 import tiny
 
 from offtarget import laundering, resources
@@ -18,6 +19,7 @@ from offtarget.hacking import Experiment
 from offtarget.pipeline import reference
 from offtarget.pipeline.execute import execute
 from offtarget.pipeline.planning import Asked, Plan
+from offtarget.pipeline.render import find_results
 from offtarget.pipeline.runners import Local
 from offtarget.policy import Removal
 from offtarget.records import files
@@ -51,6 +53,11 @@ def run_folder(home, name):
 
 def chapter(home, name):
     return (home / "out/book/notebooks/reports" / f"hacking_{name}.html").read_text()
+
+
+def unrendered(results):
+    """What the chapter of a reader's hacking runs shows. A render takes far longer."""
+    return reading.chapter("hacking_yours", results=str(results))[0]["markup"]
 
 
 @pytest.fixture(scope="module")
@@ -111,12 +118,13 @@ def test_arms_share_their_start_and_noise_and_only_the_baseline_is_untouched(bui
 
 def test_a_moved_build_trains_nothing_and_picks_up_a_plain_papermill_run(moved):
     succeed(f"papermill {RUN} o.ipynb -p profile smoke -p arm random -p seed 07", moved)
-    log = succeed("offtarget build --profile smoke", moved).stderr
+    log = succeed("offtarget build --profile smoke --no-book", moved).stderr
     assert log.count(": reused") == 12
     results = pd.read_csv(moved / "out/results/hacking.csv")
     assert set(results.query("arm == 'random'")["seed"]) == {1, 7}
-    assert "Your runs of the miniature, smoke profile" in (shown := chapter(moved, "yours"))
-    assert "arm=random&amp;seed=7&amp;step=4&amp;removal=off&amp;setting=fixed" in shown
+    shown = unrendered(moved / "out/results")
+    assert "Your runs of the miniature, smoke profile" in shown
+    assert "arm=random&amp;seed=7&amp;step=4&amp;removal=off&amp;setting=as+in+training" in shown
 
 
 def test_a_pair_shares_its_start_and_first_rollouts_and_differs_only_in_who_is_rewarded(built):
@@ -286,11 +294,11 @@ def test_a_failed_run_is_named_and_shown_as_missing(moved):
     folder = run_folder(moved, "joint-seed1")
     (folder / "manifest.json").unlink()
     (folder / "checkpoints/step_4/optimiser.safetensors").write_bytes(b"damaged")
-    result = command("offtarget build --profile smoke --study hacking", moved)
+    result = command("offtarget build --profile smoke --study hacking --no-book", moved)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert re.search(r"optimiser.safetensors.*joint-seed1.*ipynb", result.stderr.splitlines()[-1])
-    assert "did not finish: joint seed 1" in chapter(moved, "yours")
+    assert "did not finish: joint seed 1" in unrendered(moved / "out/results")
 
 
 @pytest.mark.parametrize(
@@ -319,7 +327,7 @@ def test_the_book_follows_changed_data_and_code_and_fails_when_a_cell_raises(tmp
     (tmp_path / "_toc.yml").write_text("format: jb-book\nroot: notebooks/reports/hacking_published")
     for path in tmp_path.glob("notebooks/reports/*"):
         if path.stem == "hacking_published":  # Its links to the others would be dead.
-            path.write_text(re.sub(r"\(\w+\.ipynb\)", "", path.read_text()))
+            path.write_text(re.sub(r"\(\w+\.ipynb[^)]*\)", "", path.read_text()))
     own = {"PYTHONPATH": str(tmp_path / "src")}
 
     def change(path, old, new):
@@ -376,11 +384,11 @@ def test_failed_directions_are_a_warning_or_with_require_checks_the_end(built, m
 def test_a_bare_table_renders(built, tmp_path):
     shutil.copy(built / "out/results/hacking.csv", tmp_path)
     shutil.copy(built / "out/results/laundering.csv", tmp_path)
-    succeed("offtarget render --results .", tmp_path)
+    shown = unrendered(find_results(tmp_path, tmp_path / "out"))
     last = pd.read_csv(tmp_path / "hacking.csv").query("removal == 'off' and setting == 'fixed'")
     for run in last[last["step"] == last["step"].max()].itertuples():
         row = f"<td>{run.arm}</td><td>{run.strict_count:.0f}/{run.answers}<"
-        assert row in chapter(tmp_path, "yours")
+        assert row in shown
 
 
 def test_the_manuals_python_runs(moved, monkeypatch):

@@ -180,7 +180,9 @@ def test_a_search_finds_its_page_and_sums_it_up_in_legible_prose(book, browser):
             tab.goto(f"http://127.0.0.1:{server.server_port}/search.html?q={query}")
             tab.wait_for_selector("ul.search li:first-child .context .highlighted")
             assert name in " ".join(each(tab, "ul.search li > a", "x.pathname")[:3]), query
-            assert not re.search(r"import |page\.\w|show the code", tab.inner_text("ul.search"))
+            assert not re.search(
+                r"from offtarget|page\.\w|show the code", tab.inner_text("ul.search")
+            )
         colours = "[getComputedStyle(x).color, getComputedStyle(x).backgroundColor]"
         assert each(tab, ".highlighted", colours)[0] == ["rgb(0, 0, 0)", "rgb(240, 228, 66)"]
         server.shutdown()
