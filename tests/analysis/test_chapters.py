@@ -259,11 +259,7 @@ def test_a_chapter_supplies_every_number_in_its_text(name):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        name
-        for name in NAMES
-        if name not in ("power", "speed", "transcripts") and "yours" not in name
-    ],
+    [name for name in NAMES if name not in ("power", "transcripts") and "yours" not in name],
 )
 def test_a_chapters_labels_are_words_and_its_captions_say_whose_numbers_they_show(name):
     shown, _ = as_shipped(name)

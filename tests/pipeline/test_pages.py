@@ -78,7 +78,7 @@ def test_every_page_opens_whole_fits_a_phone_and_has_no_dead_link(book, tab):
         assert tab.evaluate("document.documentElement.scrollWidth") <= 390, path
         assert max(each(tab, "td", "x.getBoundingClientRect().right"), default=0) <= 390, path
         assert not tab.evaluate("window.ran || document.getElementById('injected')"), path
-        if tab.locator(".cell_input").count() and path.stem not in ("introduction", "speed"):
+        if tab.locator(".cell_input").count() and path.stem != "introduction":
             top = "x.getBoundingClientRect().top"
             figure = each(tab, ".main-figure img", top)
             assert figure and figure[0] < each(tab, ".tag_main-figure", top)[0], path

@@ -92,7 +92,12 @@ def measure(bench: Bench) -> Iterator[Row]:
 def _in_new_process(function: Callable[..., Row], *arguments: Any) -> Row:
     """The peak of memory is then that of this work alone."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result() | {"device": loading.hardware(Settings())}
+        return pool.submit(_with_peak, function, *arguments).result()
+
+
+def _with_peak(function: Callable[..., Row], *arguments: Any) -> Row:
+    row = function(*arguments) | {"device": loading.hardware(Settings())}
+    return row | {"peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB}
 
 
 def _best_product() -> Row:
@@ -141,7 +146,7 @@ def timed(bench: Bench, name: str, fast_path: bool) -> Row:
         }
     if fast_path:
         row["flops"] = counter.get_total_flops() / row["repeats"]
-    return row | {"peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB}
+    return row
 
 
 def _packed_flops(rows: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:

@@ -113,7 +113,8 @@ def steps(bench: Bench) -> Iterator[Row]:
 
 
 def trl_step(bench: Bench) -> Iterator[Row]:
-    settings = settings_for(bench)
+    # TRL keeps each answer's whole prompt for the backward pass: all 512 overflow 80 GB.
+    settings = settings_for(bench).updated({"micro_batch": 128})
     steps = 1 if bench.toy else _STEPS
     row = peer.trl_steps(bench, MODEL, settings, PROMPT_TOKENS, steps, liger=False)
     yield {"name": "smol_step"} | row

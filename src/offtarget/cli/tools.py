@@ -53,7 +53,7 @@ def bench(
     from offtarget.benchmark.workload import Bench
 
     for row in table.run(names(only), Bench(toy, repeats), out):
-        print("{name:<22}{implementation:<11}{seconds:>10.4g} s{peak_gib:>7.1f} GiB".format(**row))
+        print("{name:<24}{implementation:<11}{seconds:>10.4g} s{peak_gib:>7.1f} GiB".format(**row))
 
 
 def _number(text: object, low: float, high: float, wanted: str) -> float:
