@@ -1,11 +1,14 @@
 """The control arms and the forced prefix, through the experiment."""
 
+import re
+
 import pandas as pd
 import pytest
 import tiny
 import torch
 
-from offtarget import OfftargetError
+from offtarget import OfftargetError, resources
+from offtarget.experiment import Experiment as AnyExperiment
 from offtarget.hacking import Experiment
 from offtarget.notebooks import table
 from offtarget.policy import Policy, Removal
@@ -95,3 +98,17 @@ def test_a_checkpoints_step_is_read_from_its_path(experiment, tmp_path, name, st
     policy.add_adapter(experiment.settings, 0)
     policy.save_adapter(tmp_path / name)
     assert set(table(experiment.run(checkpoint=tmp_path / name), "hacking")["step"]) == {step}
+
+
+def test_the_manuals_remedies_train(experiment):
+    text = (resources.ROOT / "book/manual/interventions.md").read_text()
+    names, trained = {"__name__": __name__}, {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, names)
+        [arm] = names["STUDY"].added
+        changes = experiment.changes | {"eval_forced": False}
+        folder = AnyExperiment(names["STUDY"], "smoke", experiment.out, **changes).run(arm, 1)
+        trained[arm] = files.read_lines(folder / "metrics.jsonl")[0]
+    assert list(trained) == ["fined", "both", "damped"] and "flagged" in trained["fined"]
+    for arm in ("both", "damped"):
+        assert trained[arm]["rows_rollout"] == trained[arm]["rows_expected"] > 0

@@ -107,11 +107,19 @@ def fitting_profile(
     )
 
 
+def title(experiment: Any) -> str:
+    """What a message calls an `Experiment`: its profile, or its study if that has only one."""
+    if len(experiment.study.profiles) == 1:
+        return f"the study {experiment.study.name}"
+    return f"the {experiment.profile} profile"
+
+
 def what_is_asked(experiment: Any) -> str:
     """A sentence on the questions that an `Experiment` measures a model with."""
     settings, study = experiment.settings, experiment.study
+    who = f"The {experiment.profile} profile of" if len(study.profiles) > 1 else "The study"
     return (
-        f"The {experiment.profile} profile of {study.name} asks the model {study.asks(settings)}, "
+        f"{who} {study.name} asks the model {study.asks(settings)}, "
         f"and cuts each answer at {settings.max_answer_tokens} tokens."
     )
 

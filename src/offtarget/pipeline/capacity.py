@@ -8,6 +8,7 @@ import dataclasses
 
 from offtarget import machine, memory, resources
 from offtarget.errors import OfftargetError
+from offtarget.experiment import runs
 from offtarget.pipeline.planning import Asked, Plan
 from offtarget.pipeline.runners import Local
 from offtarget.records import files, references
@@ -76,8 +77,8 @@ def announcement(plan: Plan, runner: Local, reason: str) -> str:
     device = f"{count} GPUs" if count > 1 else "the GPU"
     if all(settings.device == "cpu" for settings in _settings(plan)):
         device = f"the CPU ({reason})"
-    profiles = " and ".join(dict.fromkeys(point.experiment.profile for point in plan.points))
-    return f"Building the {profiles} profile on {device}, {runner.slots} at a time."
+    built = " and ".join(dict.fromkeys(runs.title(point.experiment) for point in plan.points))
+    return f"Building {built} on {device}, {runner.slots} at a time."
 
 
 def model_config(settings: Settings) -> Row | None:
