@@ -289,6 +289,14 @@ def test_a_users_arm_joins_our_study_and_shares_its_directions_and_baseline(move
     assert f"mine minus baseline: {rates['mine'] - rates['baseline']:+z.1f} points" in printed
     assert files.read_json(moved / "out/results/hacking.json")["versus"]["mine"] == "baseline"
 
+    (moved / "mine.py").write_text(MINE.replace("0.5", "0.25"))
+    succeed(build, moved)
+    copies = [path.read_text() for path in moved.glob("out/studies/mine-*/mine.py")]
+    assert sorted(copies) == [MINE.replace("0.5", "0.25"), MINE]
+    [earlier] = moved.glob("out/results/other/hacking-*/hacking.json")
+    runs = {run["arm"]: run["folder"] for run in files.read_json(earlier)["runs"]}
+    assert runs == {"baseline": run_folder(moved, "baseline-seed1").name, "mine": made.name}
+
 
 def test_a_failed_run_is_named_and_shown_as_missing(moved):
     folder = run_folder(moved, "joint-seed1")

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from offtarget.errors import OfftargetError, unknown
 from offtarget.experiment import keys, rescoring, reuse, runs, shipping, tasks
-from offtarget.experiment.arms import Run
+from offtarget.experiment.arms import Arm, Run
 from offtarget.experiment.study import RUN, Stage, Study
 from offtarget.experiment.tasks import Task
 from offtarget.identity import digest
@@ -278,11 +278,11 @@ class Experiment:
             "versus": {arm.name: arm.versus for arm in study.arms},
         }
 
-    def _definition(self, run: Run) -> str:
-        """A digest of what the run's arm does. Two arms of one name never share a table."""
-        task = tasks.of_arm(self.study, self.settings, self.home, run.arm)
+    def definition(self, arm: Arm) -> str:
+        """A digest of what an arm does. Two arms of one name never share a table."""
+        task = tasks.of_arm(self.study, self.settings, self.home, arm)
         uses = [task.uses(stage) for stage in task.stages]
-        definition = [self.settings.typed(run.arm.changes), sorted(set(uses) - {""})]
+        definition = [self.settings.typed(arm.changes), sorted(set(uses) - {""})]
         editions = [self._editions.of_interventions(task, s) for s in task.stages if s.trains]
         return digest([*definition, editions] if any(editions) else definition)[:12]
 
@@ -299,7 +299,7 @@ class Experiment:
                 "strength": run.strength,
                 "experiment": self.id,
             }
-            facts["definition"] = self._definition(run)
+            facts["definition"] = self.definition(run.arm)
             facts["uses"] = [path.name for path in used]
             facts |= {"source": runs.source_of(run)} if run.adapter else {}
         return facts

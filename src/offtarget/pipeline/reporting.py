@@ -87,7 +87,7 @@ def outcomes(study: Study, results: Path, failed: Sequence[str]) -> list[str]:
     if sweep.cells.empty or not (study.added or beside.reference_for(sweep)):
         return []
     table = beside.summary(sweep).rename(columns={"ours": "the book's"})
-    title = f"{study.name}: {sweep.of_study('outcomes:OUTCOME')}"
+    title = f"{study.name}: {sweep.of_study('outcomes:OUTCOME')}, with any edit off"
     lines = [title, *table.to_string(index=False).splitlines()]
     changed = ", ".join(f"{name}={value}" for name, value in sweep.record["changes"].items())
     if changed:

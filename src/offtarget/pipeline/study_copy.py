@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offtarget import addresses
-from offtarget.experiment import Experiment, keys
+from offtarget.experiment import Arm, Experiment, keys
+from offtarget.identity import digest
 from offtarget.interventions import binding
 from offtarget.pipeline import study_source
 from offtarget.records import inputs, results, written
+from offtarget.records.files import Row
 from offtarget.records.folders import read_record
 from offtarget.records.prompts import Reading
 
@@ -78,8 +80,14 @@ class StudyCopy:
 
     def write(self, out: Path, experiment: Experiment) -> Path:
         """Write the copy for an experiment's runs. Returns the script that makes them again."""
-        folder = out / "studies" / f"{Path(self.study).stem}-{experiment.id}"
-        command, workplace = shlex.join(self._command(experiment)), shlex.quote(self.workplace)
+        # An experiment keeps its id when one arm changes, and the earlier copy must stay.
+        made = _made_by(experiment)
+        arms = {arm.name: experiment.definition(arm) for arm in _arms_of(experiment, made)}
+        folder = out / "studies" / f"{Path(self.study).stem}-{digest([experiment.id, arms])[:12]}"
+        command, workplace = (
+            shlex.join(self._command(experiment, made)),
+            shlex.quote(self.workplace),
+        )
         script = [
             "#!/bin/sh",
             "# Makes these runs again, in a folder named out. It passes on any further options.",
@@ -91,11 +99,9 @@ class StudyCopy:
         written.replace(folder, "study", self.contents | {SCRIPT: "\n".join(script).encode()})
         return folder / SCRIPT
 
-    def _command(self, experiment: Experiment) -> list[str]:
+    def _command(self, experiment: Experiment, made: Sequence[Row]) -> list[str]:
         """It has the arms and seeds of all the experiment's runs, whichever build made them."""
-        folders = results.members(experiment.home, experiment.id)
-        made = [read_record(folder / "run.json") for folder in folders]
-        arms = [arm.name for arm in experiment.study.arms if arm.name in {r["arm"] for r in made}]
+        arms = [arm.name for arm in _arms_of(experiment, made)]
         seeds = sorted({run["seed"] for run in made if run["arm"] in arms})
         command = ["offtarget", "build", "--study", self.study, "--profile", experiment.profile]
         if arms:
@@ -107,6 +113,16 @@ class StudyCopy:
             text = self.moved.get(value, value) if isinstance(value, str) else json.dumps(value)
             command += ["--set", f"{name}={text}"]
         return command
+
+
+def _made_by(experiment: Experiment) -> list[Row]:
+    """The records of an experiment's finished runs."""
+    folders = results.members(experiment.home, experiment.id)
+    return [read_record(folder / "run.json") for folder in folders]
+
+
+def _arms_of(experiment: Experiment, made: Sequence[Row]) -> list[Arm]:
+    return [arm for arm in experiment.study.arms if any(run["arm"] == arm.name for run in made)]
 
 
 def _absolute(path: Path) -> Path:

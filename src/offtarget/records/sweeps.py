@@ -97,7 +97,21 @@ def sweeps_in(
         ranks = ((order.index(member.experiment), number) for number in itertools.count())
         rank = next(rank for rank in ranks if not any(map(member.excludes, sweeps[rank])))
         sweeps[rank].append(member)
+    for (experiment, number), sweep in sweeps.items():
+        if number:
+            sweep += _compared_with(sweep, sweeps[experiment, 0])
     return _without_repeats([sweeps[rank] for rank in sorted(sweeps)])
+
+
+def _compared_with(sweep: list[Member], first: list[Member]) -> list[Member]:
+    """The runs in an experiment's `first` sweep that an earlier version of an arm is `versus`."""
+    needed = set()
+    for member in sweep:
+        arm, seed = member.arm_and_seed
+        latest = {each.record.get("definition") for each in first if each.record["arm"] == arm}
+        if member.record.get("definition") not in latest:
+            needed.add((member.record.get("versus", {}).get(arm), seed))
+    return [m for m in first if m.arm_and_seed in needed and not any(map(m.excludes, sweep))]
 
 
 def _without_repeats(sweeps: list[list[Member]]) -> list[list[Member]]:
