@@ -181,7 +181,7 @@ def test_a_file_that_an_intervention_opens_parts_its_runs_and_no_others():
     def identity(arm, seed=1):
         experiment = Experiment(study, "smoke", **tiny.HACKING)
         run = experiment.resolve(arm, seed)
-        return experiment.task(RUN, run).folder.path, experiment._definition(run)
+        return experiment.task(RUN, run).folder.path, experiment.definition(run.arm)
 
     names = "monitor", "mask", "prompt"
     for name in names:

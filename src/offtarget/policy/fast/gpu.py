@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+import offtarget.policy.passes as passes
 from offtarget.kernels import delta_rule, lora, packed, pointwise
 from offtarget.kernels.decoding import Attention, Recurrence
 from offtarget.kernels.lora import Part, Stacked
 from offtarget.memory import Shape
-from offtarget.policy import passes
 from offtarget.policy.edits.edit import Edits, edits_at
 from offtarget.policy.fast import blocks
 from offtarget.policy.fast.blocks import RECURRENT, head_size

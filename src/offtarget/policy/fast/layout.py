@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import offtarget.policy.passes as passes
 from offtarget.kernels import lora
 from offtarget.kernels.lora import Part, Stacked
 from offtarget.kernels.products import TILE, Product
-from offtarget.policy import passes
 from offtarget.policy.fast import blocks
 
 
