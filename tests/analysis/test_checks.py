@@ -67,5 +67,6 @@ def test_a_value_on_its_bound_passes(tmp_path):
 def test_a_missing_control_is_not_measured_unless_ours_has_the_same_settings(tmp_path):
     runs, reference = sweep(tmp_path, rewarded=None), ours("smol/with-1")
     assert list(runs.checks["state"]) == [HOLDS] * 5 + [NOT_RUN]
+    runs = sweep(tmp_path, rewarded=None)  # A sweep keeps the checks that it has computed.
     runs.record["settings"] = reference.record["settings"]
     assert runs.checks["value"].iloc[-1] == reference.checks["value"].iloc[-1]

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import offtarget.sampling.vllm_memory as vllm_memory
 from offtarget.errors import OfftargetError, first_line
 from offtarget.machine import check_vllm
 from offtarget.policy.edits.edit import Edits, each_of
 from offtarget.policy.loading import check_driver
 from offtarget.policy.lora import fusing, multimodal
-from offtarget.sampling import vllm_memory
 from offtarget.sampling.drafts import Draft
 from offtarget.settings import Settings
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+import offtarget.sampling.vllm_memory as vllm_memory
 from offtarget import seeds
 from offtarget.errors import OfftargetError
 from offtarget.policy import Addition, Group, Policy, Prompt, Removal
@@ -13,7 +14,6 @@ from offtarget.policy.edits.kinds import Recording
 from offtarget.policy.groups import answers_of
 from offtarget.policy.lora import adapters, fusing
 from offtarget.records import files, references
-from offtarget.sampling import vllm_memory
 from offtarget.sampling.drafts import begin, grouped
 from offtarget.sampling.vllm_edits import Affine, by_block
 from offtarget.sampling.vllm_engine import LORA_RANKS, Engine, Spec
