@@ -47,9 +47,14 @@ def project(inputs: Tensor, stacked: Stacked) -> Tensor:
     if not stacked.parts:
         return inputs @ stacked.weight.T
     if not torch.is_grad_enabled():
-        return linear(linear(inputs, stacked.down), stacked.up).addmm_(inputs, stacked.weight.T)
+        return _summed(inputs, linear(inputs, stacked.down), stacked)
     halves = [half for part in stacked.parts for half in (part.lora.down, part.lora.up)]
     return _Project.apply(inputs, stacked, *halves)
+
+
+def _summed(inputs: Tensor, low: Tensor, stacked: Stacked) -> Tensor:
+    """The frozen product plus the LoRA's. `low` is the inputs times the LoRA's first half."""
+    return linear(low, stacked.up).addmm_(inputs, stacked.weight.T)
 
 
 class _Project(torch.autograd.Function):
@@ -60,7 +65,7 @@ class _Project(torch.autograd.Function):
         low = linear(inputs, stacked.down)
         ctx.save_for_backward(inputs, low)
         ctx.stacked = stacked
-        return linear(low, stacked.up).addmm_(inputs, stacked.weight.T)
+        return _summed(inputs, low, stacked)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
