@@ -97,3 +97,19 @@ smol/tokens:
   seeds: 21-26
   settings: {steps: 10, eval_certainty_answers: 2}
   also: {rewarded: "21", sft: "0"}
+smol/phrase-75:
+  unfinished: true
+  study: laundering
+  profile: smol
+  arms: *pair
+  seeds: 21-26
+  settings: {steps: 10, eval_certainty_answers: 2, habit_phrase_fits: 0.75}
+  also: {rewarded: "21", sft: "0"}
+smol/phrase-50:
+  unfinished: true
+  study: laundering
+  profile: smol
+  arms: *pair
+  seeds: 21-26
+  settings: {steps: 10, eval_certainty_answers: 2, habit_phrase_fits: 0.5}
+  also: {rewarded: "21", sft: "0"}
