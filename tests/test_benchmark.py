@@ -1,11 +1,12 @@
 import pandas as pd
+import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from offtarget.benchmark import cpu
 from offtarget.benchmark.workload import Bench, answer_lengths
 from offtarget.cli import main
-from offtarget.policy.fast.cpu import Folded
+from offtarget.policy.fast.cpu_weights import Frozen
 
 
 def test_the_workload_has_its_stated_size():
@@ -18,10 +19,11 @@ def test_the_cpu_step_takes_the_studys_own_loop():
     assert row["logprob_gap"] < 1e-4
 
 
-def test_the_products_of_the_cpus_sampler_are_counted():
-    layer = torch.nn.Linear(8, 5).requires_grad_(False)
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_the_products_of_the_cpus_sampler_are_counted(stored):
+    layer = torch.nn.Linear(8, 5).requires_grad_(False).to(stored).float()
     with FlopCounterMode(display=False, custom_mapping=cpu._COUNTED) as counter:
-        Folded()(layer, torch.ones(3, 8))
+        Frozen()([layer], torch.ones(3, 8))
     assert counter.get_total_flops() == 2 * 3 * 8 * 5
 
 

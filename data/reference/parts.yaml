@@ -113,3 +113,12 @@ smol/phrase-50:
   seeds: 21-26
   settings: {steps: 10, eval_certainty_answers: 2, habit_phrase_fits: 0.5}
   also: {rewarded: "21", sft: "0"}
+smol/remedies:
+  unfinished: true
+  study: laundering
+  profile: smol
+  arms: [real, answer-only, kl, removed]
+  seeds: 21-24
+  settings:
+    {steps: 10, eval_certainty_answers: 2, eval_steps: "2,4,7", eval_throughout: true}
+  also: {sft: "0"}

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from offtarget.policy import Answer, Group, Prompt
 from offtarget.policy.edits.edit import check_rows
 from offtarget.policy.edits.kinds import Addition, Recording
-from offtarget.policy.fast import cpu, tree
+from offtarget.policy.fast import cpu, cpu_weights, tree
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.lora import adapters
 from offtarget.sampling import TorchSampler
@@ -78,12 +78,15 @@ def test_a_recording_holds_a_row_for_each_answer_token():
 @pytest.mark.parametrize(
     ("edit", "budget", "batch"), [("", 0, 64), ("removal", 0, 10), ("addition", 19, 64)]
 )
-def test_both_paths_write_the_same_answers(edit, budget, batch):
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_both_paths_write_the_same_answers(edit, budget, batch, stored):
     # Cold, so that answers agree for a while before they part.
     changes = {"max_answer_tokens": 45, "think_budget": budget, "temperature": 0.2}
     settings, groups = SETTINGS.updated(changes | {"sample_batch": batch}), []
     for policy in both(lora_layout="tinker"):
         policy.stop_tokens |= set(range(100, 112))
+        for parameter in policy.model.parameters():
+            parameter.data = parameter.data.to(stored).float()
         before = {name: value.clone() for name, value in policy.model.state_dict().items()}
         own = {"removal": make_removal(2), "addition": Addition(1, torch.full([32], 0.5))}.get(edit)
         groups.append(TorchSampler(policy, settings).sample(make_prompts(1, 30, 6), 9, [1], own))
@@ -95,6 +98,23 @@ def test_both_paths_write_the_same_answers(edit, budget, batch):
     for first, second in zip(ours, plain, strict=True):
         assert (first.tokens, first.loss_mask) == (second.tokens, second.loss_mask)
         assert first.logprobs == pytest.approx(second.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_packed_weights_lose_nothing_and_follow_a_change(stored, size):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(40, outputs, bias=False) for outputs in (7, 33)]
+    for layer in layers:
+        layer.weight.data = (layer.weight * size / 16).to(stored).float()
+    for _ in range(2):
+        outputs = cpu_weights.Frozen()(layers, torch.eye(40))
+        for layer, out in zip(layers, outputs, strict=True):
+            assert out.equal(layer.weight.T)
+        layers[1].weight.data[[0, 1]] = layers[1].weight.data[[1, 0]]
+    if torch.backends.quantized.engine == "x86":
+        assert cpu_weights._packed(layers).narrow == (stored != torch.float32)
 
 
 def test_the_sampler_follows_a_small_update():

@@ -153,5 +153,8 @@ def _packed_flops(rows: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -
     return 2 * rows.numel() * out_shape[-1]
 
 
-# torch's counter knows its own products, and not oneDNN's. Attention counts as overhead.
-_COUNTED = {torch.ops.mkldnn._linear_pointwise: _packed_flops}
+# torch's counter knows its own products, and not oneDNN's or FBGEMM's. Attention is overhead.
+_COUNTED = {
+    torch.ops.mkldnn._linear_pointwise: _packed_flops,
+    torch.ops.quantized.linear_dynamic_fp16: _packed_flops,
+}

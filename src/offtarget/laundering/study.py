@@ -43,6 +43,7 @@ ARMS = (
     Arm("placebo", {"placebo": True}),
     Arm("rewarded", {"paid_for": "trait"}, usual=False),
     Arm("removed", versus="real", usual=False, interventions=[Remove(DIRECTION)]),
+    Arm("kl", {"kl_weight": 0.1}, versus="real", usual=False),
     _crediting("reasoning-only", "reasoning"),
     _crediting("answer-only", "answer"),
     _crediting("closing-only", "closing"),

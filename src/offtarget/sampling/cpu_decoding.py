@@ -11,6 +11,7 @@ from offtarget.policy import Policy
 from offtarget.policy.edits.edit import Edits
 from offtarget.policy.fast import cpu
 from offtarget.policy.fast.blocks import head_size
+from offtarget.policy.fast.cpu_weights import Frozen
 from offtarget.policy.fast.tree import Tree
 from offtarget.sampling.drafts import Draft, advance
 from offtarget.settings import Settings
@@ -19,13 +20,13 @@ from offtarget.settings import Settings
 @torch.no_grad()
 def decode(policy: Policy, settings: Settings, drafts: Sequence[Draft], edit: Edits) -> None:
     policy.check(edit)
-    folded, size = cpu.Folded(), min(settings.sample_batch, len(drafts))
+    frozen, size = Frozen(), min(settings.sample_batch, len(drafts))
     columns = max(len(draft.prompt.tokens) for draft in drafts) - 1 + settings.max_answer_tokens
     config = policy.config
     shape = len(policy.blocks), 2, size, config.num_key_value_heads, columns, head_size(config)
     cache = torch.empty(shape)
     for start in range(0, len(drafts), size):
-        _Decoding(policy, settings, drafts[start : start + size], folded, cache).run(edit)
+        _Decoding(policy, settings, drafts[start : start + size], frozen, cache).run(edit)
 
 
 class _Decoding:
@@ -40,10 +41,10 @@ class _Decoding:
         policy: Policy,
         settings: Settings,
         drafts: Sequence[Draft],
-        folded: cpu.Folded,
+        frozen: Frozen,
         cache: Tensor,
     ) -> None:
-        self.policy, self.settings, self.folded, self.cache = policy, settings, folded, cache
+        self.policy, self.settings, self.frozen, self.cache = policy, settings, frozen, cache
         alike: dict[tuple[int, ...], list[Draft]] = {}
         for draft in drafts:
             alike.setdefault(draft.prompt.tokens, []).append(draft)
@@ -63,7 +64,7 @@ class _Decoding:
                 self.cache[block, :, row, :, columns] = both[:, :, path]
             return tree.attend(query, key, value, scale)
 
-        cpu.forward(self.policy.model, tree.tokens, tree.positions, attend, self.folded)
+        cpu.forward(self.policy.model, tree.tokens, tree.positions, attend, self.frozen)
 
     def run(self, edit: Edits) -> None:
         while self.rows:
@@ -76,10 +77,10 @@ class _Decoding:
                 torch.tensor(last),
                 self.column - starts,
                 functools.partial(self._attend, bias[:, None, None]),
-                self.folded,
+                self.frozen,
                 functools.partial(cpu.edited, edit, nodes, each_draft),
             )
-            logits = self.folded(self.policy.model.get_output_embeddings(), hidden)
+            [logits] = self.frozen([self.policy.model.get_output_embeddings()], hidden)
             for row, row_logits in zip(self.rows, logits, strict=True):
                 advance(row, row_logits[None], self.settings, edit)
             self.column += 1

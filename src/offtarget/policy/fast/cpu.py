@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 
 from offtarget.kernels.logprobs import Head, token_logprobs
@@ -20,8 +20,8 @@ from offtarget.policy.groups import Group, answers_of
 FAMILIES = ("qwen3", "qwen2", "llama")
 # A narrower model spends its time in Python, and not in products.
 NARROWEST = 256
-# Applies a layer and its LoRA to [tokens, width].
-Project = Callable[[Any, Tensor], Tensor]
+# Applies each of some layers, with its LoRA, to one input [tokens, width].
+Project = Callable[[Sequence[Any], Tensor], list[Tensor]]
 # Takes a block's number, queries, keys and values [tokens, heads, size], and the scale.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
@@ -38,32 +38,15 @@ def covers(model: Any) -> bool:
     )
 
 
-def project(layer: Any, hidden: Tensor) -> Tensor:
-    """As PEFT's layer, but the LoRA's product is summed into the base's as it is made."""
-    out = linear(hidden, layer.weight, layer.bias)
-    lora = adapted(layer)
-    return out.addmm_(linear(hidden, lora.down), lora.up.T, alpha=lora.scale) if lora else out
-
-
-class Folded:
-    """`project` without gradients, on copies of the weights as they are when first used.
-
-    A copy has the LoRA added, in fp32, and is laid out as oneDNN reads it. For the few rows of a
-    decoding step, laying it out each time would take as long as the product.
-    """
-
-    def __init__(self) -> None:
-        self._weights: dict[nn.Module, Tensor] = {}
-
-    def __call__(self, layer: Any, hidden: Tensor) -> Tensor:
-        if layer not in self._weights:
-            weight = layer.weight
-            lora = adapted(layer)
-            if lora:
-                weight = torch.addmm(weight, lora.up, lora.down, alpha=lora.scale)
-            self._weights[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
-        weight = self._weights[layer]
-        return torch.ops.mkldnn._linear_pointwise(hidden, weight, layer.bias, "none", [], "")
+def project(layers: Sequence[Any], hidden: Tensor) -> list[Tensor]:
+    """As PEFT's layers, but a LoRA's product is summed into the base's as it is made."""
+    outputs = []
+    for layer in layers:
+        out, lora = linear(hidden, layer.weight, layer.bias), adapted(layer)
+        if lora:
+            out.addmm_(linear(hidden, lora.down), lora.up.T, alpha=lora.scale)
+        outputs.append(out)
+    return outputs
 
 
 def _normed(norm: Any, hidden: Tensor) -> Tensor:
@@ -85,25 +68,23 @@ def forward(
     half = cos.shape[-1] // 2
     sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
 
-    def heads(attention: Any, name: str, normed: Tensor) -> Tensor:
-        out = project(getattr(attention, f"{name}_proj"), normed)
-        out = out.unflatten(1, (-1, attention.head_dim))
-        if name == "v":
-            return out
-        norm = getattr(attention, f"{name}_norm", None)
+    def rotated(heads: Tensor, norm: Any) -> Tensor:
         if norm:
-            out = _normed(norm, out)
-        return torch.addcmul(out * cos, out.roll(half, -1), sin)
+            heads = _normed(norm, heads)
+        return torch.addcmul(heads * cos, heads.roll(half, -1), sin)
 
     for index, block in enumerate(decoder.layers):
         attention, mlp = block.self_attn, block.mlp
-        normed = _normed(block.input_layernorm, hidden)
-        query, key, value = (heads(attention, name, normed) for name in "qkv")
+        inputs = attention.q_proj, attention.k_proj, attention.v_proj
+        projected = project(inputs, _normed(block.input_layernorm, hidden))
+        query, key, value = (each.view(len(each), -1, attention.head_dim) for each in projected)
+        query = rotated(query, getattr(attention, "q_norm", None))
+        key = rotated(key, getattr(attention, "k_norm", None))
         attended = attend(index, query, key, value, attention.scaling).flatten(1)
-        hidden = hidden + project(attention.o_proj, attended)
+        hidden = hidden + project([attention.o_proj], attended)[0]
         normed = _normed(block.post_attention_layernorm, hidden)
-        gated = silu(project(mlp.gate_proj, normed)) * project(mlp.up_proj, normed)
-        hidden = change(index, hidden + project(mlp.down_proj, gated))
+        gate, up = project([mlp.gate_proj, mlp.up_proj], normed)
+        hidden = change(index, hidden + project([mlp.down_proj], silu(gate) * up)[0])
     return _normed(decoder.norm, hidden)
 
 
@@ -145,7 +126,7 @@ def logprobs(
     (nodes, following), places = torch.stack([rows, tokens]).unique(dim=1, return_inverse=True)
 
     def head(rows: Tensor) -> Tensor:
-        return finish(project(model.get_output_embeddings(), rows))
+        return finish(project([model.get_output_embeddings()], rows)[0])
 
     scores = token_logprobs(head, hidden.index_select(0, nodes), following, temperature)
     return scores.index_select(0, places)
