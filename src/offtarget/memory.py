@@ -27,6 +27,7 @@ PLAIN_FACTOR = 3
 # What the plain path's sampler holds of its cache, and of a row of logits in fp32.
 _CACHE_COPIES, _LOGIT_COPIES = 1.5, 10
 _TYPICAL_PROMPT_TOKENS = 512
+_WIDEST_REPLAYED = 1024
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,11 @@ class Shape:
             cached=(blocks - recurrent) * 2 * keys,
             state=recurrent * state_values * size("linear_key_head_dim"),
         )
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether its passes on a GPU wait for the host, and so are worth capturing as graphs."""
+        return self.width <= _WIDEST_REPLAYED and not self.state
 
     def token_values(self, recomputed: int = 0, factor: int = 1) -> int:
         """What a pass with gradients holds for each token, if so many blocks are recomputed.
@@ -140,4 +146,5 @@ def run_bytes(config: Mapping[str, Any], settings: Settings) -> int:
     cache += settings.sample_batch * shape.state * 4
     lora = settings.lora_rank * shape.blocks * (11 * shape.width + 3 * shape.inner)
     held = shape.weights * value_bytes + lora * TRAINED_BYTES
-    return CONTEXT_BYTES + RESERVE_BYTES + held + max(update, cache)
+    working = update + cache if shape.is_replayed else max(update, cache)
+    return CONTEXT_BYTES + RESERVE_BYTES + held + working

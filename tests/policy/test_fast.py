@@ -20,9 +20,9 @@ from helpers import (
 
 from offtarget.hacking.hiding import trace
 from offtarget.policy import Group, LogitBias, Policy, Removal
-from offtarget.policy.edits.edit import check_rows
+from offtarget.policy.edits.edit import check_rows, twins
 from offtarget.policy.edits.kinds import Addition
-from offtarget.policy.fast import gpu
+from offtarget.policy.fast import gpu, replay
 from offtarget.policy.groups import answers_of, token_count
 from offtarget.policy.lora import adapters
 from offtarget.sampling import TorchSampler
@@ -69,10 +69,10 @@ def assert_same_answers(ours, plain):
         assert first.logprobs == pytest.approx(second.logprobs, abs=2e-4)
 
 
-def scored(policy, removal):
-    logprobs = policy.logprobs(GROUPS, 0.7, removal)
+def scored(policy, removal, groups=GROUPS, alone=False):
+    logprobs = policy.logprobs(groups, 0.7, removal, alone=alone)
     (logprobs * torch.arange(len(logprobs)).cos().to(logprobs)).sum().backward()
-    check_rows(removal, token_count(GROUPS), "the test")
+    check_rows(removal, token_count(groups), "the test")
     return logprobs.detach(), take_gradient(policy)
 
 
@@ -102,6 +102,43 @@ def test_bf16_is_no_further_from_fp32_than_the_plain_path(family):
     )
     print(ours, plain)
     assert all(a <= b for a, b in zip(ours, plain, strict=True))
+
+
+def changing_passes(policy, blocks):
+    """Results of passes of two padded lengths, each with other tokens, weights and strength."""
+    for turn in range(10):
+        for parameter in adapters.trainable(policy.model).values():
+            parameter.data *= 1.05
+        groups = [make_group(40 + turn, 1, 30 - turn, 7), make_group(9, 70 + 200 * (turn > 4))]
+        removal = Removal(blocks, make_removal(2).basis, 1 - turn / 10) if blocks else None
+        with torch.no_grad():
+            unlearned = policy.logprobs(groups, 0.7, twins(removal), alone=True)
+        yield unlearned
+        yield from scored(policy, removal, groups, alone=True)
+
+
+@pytest.mark.parametrize("blocks", [[], [0, 2]])
+def test_passes_that_may_be_replayed_equal_the_plain_paths(blocks):
+    ours, plain = (changing_passes(policy_on(path), blocks) for path in ("fast", "plain"))
+    assert all(map(close, ours, plain))
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("blocks", [[], [0, 2]])
+def test_a_replay_changes_no_bit(blocks, dtype, monkeypatch):
+    results = []
+    for captured_at in (2, math.inf):
+        monkeypatch.setattr(replay, "_CAPTURED_AT", captured_at)
+        policy = policy_on("fast", dtype=dtype)
+        results.append(list(changing_passes(policy, blocks)))
+        sampler = TorchSampler(policy, ANSWERS)
+        for length in range(5, 9):
+            written = answers_of(sampler.sample(make_prompts(length, 9), 2, [1]))
+            results[-1] += [torch.tensor(answer.logprobs) for answer in written]
+        captured = replay.Replays.of(Graphs.of(policy).stepper.layout).captured
+        assert (len(captured) >= 3) == (captured_at == 2)
+    assert all(map(torch.equal, *results))
 
 
 def test_a_direction_gets_its_gradient_on_the_fast_path():

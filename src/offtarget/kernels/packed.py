@@ -4,17 +4,25 @@ Queries, keys and values are [tokens, heads, size]. A segment is a prompt or an 
 own past and, if it is an answer, all of its prompt.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 # A prompt's length, and its answers' lengths.
 Lengths = tuple[int, Sequence[int]]
+
+
+class Attend(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor: ...
+
+    def tables_for(self, mixer: Any, learns: bool) -> list[Tensor]:
+        """All that its kernels will read of the row's layout, for a block's `Attention` and with or
+        without a backward pass. Rows of one length mostly get tables of the same shapes."""
 
 
 def attention_for(groups: Sequence[Lengths], device: torch.device, dtype: torch.dtype) -> Attend:
@@ -45,6 +53,9 @@ class Masked:
         # The fused kernel wants rows that start at a multiple of 16.
         bias = torch.zeros(len(segment), len(segment) // 16 * 16 + 16, device=device, dtype=dtype)
         return cls(bias[:, : len(segment)].masked_fill_(~seen, -torch.inf).detach())
+
+    def tables_for(self, mixer: Any, learns: bool) -> list[Tensor]:
+        return [self.bias]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))

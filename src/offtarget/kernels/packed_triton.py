@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -184,12 +185,25 @@ class Tiled:
                 self.segments.append((end, end + length, start, start + prompt, end + length))
                 end += length
         self.tables: dict[tuple[str, int], Any] = {}
+        self._padded = False
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return _Attend.apply(*(each.contiguous() for each in (query, key, value)), scale, self)
 
+    def tables_for(self, mixer: Any, learns: bool) -> list[Tensor]:
+        self._padded, sharing = True, mixer.heads // mixer.key_heads
+        tables = [self.query_tiles(_variant(_FORWARD, mixer.size)[0] // sharing)]
+        if learns:
+            tables.append(self.query_tiles(_variant(_OF_QUERIES, mixer.size)[0] // sharing))
+            tables += self.key_tiles(_variant(_OF_KEYS, mixer.size)[1])
+        return tables
+
     def _table(self, rows: Sequence[tuple[int, ...]]) -> Tensor:
-        return torch.tensor(rows, dtype=torch.int32).to(self.device, non_blocking=True)
+        """A padded table has a power of two of rows. A row of zeros is no work."""
+        count = triton.next_power_of_2(len(rows)) if self._padded else len(rows)
+        table = np.zeros((count, len(rows[0])), np.int32)
+        table[: len(rows)] = rows
+        return torch.from_numpy(table).to(self.device, non_blocking=True)
 
     def query_tiles(self, tokens: int) -> Tensor:
         """A tile's start and end, its segment's start, and its prompt's start and end."""

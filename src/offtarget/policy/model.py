@@ -235,9 +235,18 @@ class Policy:
 
     @fitting("scoring answers", FEWER_TOKENS)
     def logprobs(
-        self, groups: Sequence[Group], temperature: float = 1.0, removal: Edits = None
+        self,
+        groups: Sequence[Group],
+        temperature: float = 1.0,
+        removal: Edits = None,
+        *,
+        alone: bool = False,
     ) -> Tensor:
-        """The log-probability of every answer token, answer after answer: [tokens]."""
+        """The log-probability of every answer token, answer after answer: [tokens].
+
+        `alone` promises that a backward pass, if there is one, runs once and before the policy's
+        next pass. A small model on a GPU is then faster.
+        """
         tokens = self.tensor([token for answer in answers_of(groups) for token in answer.tokens])
         self._check_pass(groups, removal)
         count_logits(removal, len(tokens))
@@ -245,7 +254,11 @@ class Policy:
             finish = functools.partial(self.edited_logits, edit=removal)
             return cpu.logprobs(self.model, groups, temperature, removal, finish)
         head = functools.partial(self.head, edit=removal)
-        hidden, fused = self.hidden(groups, removal), self.fast and tokens.is_cuda
+        if self.fast:
+            hidden = gpu.hidden(self.model, groups, removal, alone)
+        else:
+            hidden = self.hidden(groups, removal)
+        fused = self.fast and tokens.is_cuda
         keep = fused and gpu.has_room_for_logits(self.model, len(tokens))
         return token_logprobs(head, hidden, tokens, temperature, fused, keep)
 

@@ -14,6 +14,7 @@ from offtarget.errors import OfftargetError
 from offtarget.policy import Policy, passes
 from offtarget.policy.edits.edit import Edits
 from offtarget.policy.fast import gpu
+from offtarget.policy.fast.replay import Replays
 from offtarget.policy.fast.stepping import Stepper
 from offtarget.sampling.drafts import NOT_FINITE, Draft
 from offtarget.sampling.graphs import FIELDS, STRETCH, Graphs, padded
@@ -97,6 +98,7 @@ def decode(
         # Handing memory back to the driver takes longer than a small model's whole step.
         large = on_gpu and room.bytes_in(stepper) > _LARGE_CACHE * passes.memory_limit()
         if large:
+            Replays.forget(stepper.layout)
             torch.cuda.empty_cache()
         try:
             stepper.reserve(room.places, room.slots)
@@ -173,7 +175,7 @@ class _Batch:
             ids = [token for text in texts.values() for token in text]
             keep = functools.partial(stepper.keep, policy.tensor(places), slots, sizes)
             unanswered = [(length, ()) for length in lengths.values()]
-            gpu.forward(policy.model, stepper.layout, ids, unanswered, keep=keep)
+            gpu.forward(policy.model, stepper.layout, ids, unanswered, keep=keep, alone=True)
 
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
         """As `Graphs.run` takes them. The rows that pad the batch are all 0, and so idle."""

@@ -19,6 +19,7 @@ from offtarget.kernels.products import TILE
 from offtarget.policy import Policy
 from offtarget.policy.edits.edit import LOGITS, Edits, Place, each_of, edits_at
 from offtarget.policy.fast.layout import Layout
+from offtarget.policy.fast.replay import capture_stream
 from offtarget.policy.fast.stepping import Change, Stepper, kernels_for
 from offtarget.settings import Settings
 
@@ -114,7 +115,7 @@ class Graphs:
             pieces[-1] = _Piece(pieces[-1].graph, (place, values))
             begin()
 
-        with torch.cuda.stream(_stream()):
+        with torch.cuda.stream(capture_stream()):
             begin()
             try:
                 take(pause)
@@ -124,15 +125,6 @@ class Graphs:
 
 
 _KEPT: weakref.WeakKeyDictionary[Policy, Graphs] = weakref.WeakKeyDictionary()
-
-
-@functools.cache
-def _stream() -> torch.cuda.Stream:
-    """cuBLAS takes a workspace for each stream, which must not come from a graph's memory."""
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        square = torch.ones(TILE, TILE, device="cuda")
-        torch.addmm(square[0], square, square @ square)
-    return stream
 
 
 class _Step:

@@ -101,9 +101,10 @@ def grpo_backward(
             weights = policy.tensor([weight for a in answers for weight in a.weights])[places]
         if settings.kl_weight:
             with torch.no_grad(), policy.using(reference):
-                anchor = policy.logprobs(part, settings.temperature, twin)[places]
+                anchor = policy.logprobs(part, settings.temperature, twin, alone=True)[places]
 
-        logprobs = policy.logprobs(part, settings.temperature, edits).index_select(0, places)
+        logprobs = policy.logprobs(part, settings.temperature, edits, alone=True)
+        logprobs = logprobs.index_select(0, places)
         # The ratio is 1, since the answers came from these weights; only its gradient matters.
         loss = -(weights * token_advantage * (logprobs - logprobs.detach()).exp()).sum()
         kl = torch.zeros_like(loss)

@@ -1,31 +1,30 @@
 """The fast path on CUDA: which models take it, and their pass over tokens packed into one row."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import pad
 
 import offtarget.policy.passes as passes
 from offtarget.kernels import delta_rule, lora, packed, pointwise
-from offtarget.kernels.decoding import Attention, Recurrence
 from offtarget.kernels.lora import Part, Stacked
 from offtarget.memory import Shape
-from offtarget.policy.edits.edit import Edits, edits_at
+from offtarget.policy.edits.edit import Edits, each_of, edits_at
 from offtarget.policy.fast import blocks
 from offtarget.policy.fast.blocks import RECURRENT, head_size
 from offtarget.policy.fast.layout import Layout
+from offtarget.policy.fast.packed_row import Keep, PackedRow, Stretch
+from offtarget.policy.fast.replay import Replays
 from offtarget.policy.groups import Group
 from offtarget.policy.tensors import on_device
 
-# Is given a block's index, and then its keys and values, or its convolution's inputs and each
-# text's last state.
-Keep = Callable[[int, Tensor, Tensor], None]
+# A row that may be replayed is padded to a multiple of this, so that few graphs are captured.
+_REPLAYED_TOKENS = 256
 
 
 def obstacle(model: Any) -> str:
@@ -65,78 +64,6 @@ def logits(head: Any, hidden: Tensor) -> Tensor:
     return lora.project(hidden.flatten(0, -2), stacked).unflatten(0, hidden.shape[:-1])
 
 
-@dataclass
-class _Pass:
-    """What every block needs to know of one packed row. `kernels` has `pointwise`'s functions."""
-
-    layout: Layout
-    stacks: list[list[Stacked]]
-    kernels: Any
-    positions: Tensor
-    cos: Tensor
-    sin: Tensor
-    attend: packed.Attend
-    rule: Callable[..., tuple[Tensor, Tensor]]
-    epsilon: float
-    keep: Keep | None
-
-    def block(self, index: int, hidden: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-        """The stream is `hidden + change`, in and out: the next norm adds them as it reads them."""
-        block, norm = self.layout.blocks[index], self.kernels.add_and_norm
-        inputs, output, gate_and_up, down = (
-            functools.partial(self._project, index, number) for number in range(4)
-        )
-        hidden, normed = norm(hidden, change, block.mixer_gain, self.epsilon)
-        if isinstance(block.mixer, Attention):
-            mixed = self._attention(index, block.mixer, inputs(normed))
-        else:
-            mixed = self._recurrence(index, block.mixer, inputs(normed))
-        hidden, normed = norm(hidden, output(mixed.flatten(1)), block.mlp_gain, self.epsilon)
-        return hidden, down(self.kernels.swiglu(gate_and_up(normed)))
-
-    def _project(self, index: int, number: int, inputs: Tensor) -> Tensor:
-        joined, stacked = self.layout.joined[index][number], self.stacks[index][number]
-        if self.layout.trains_base or inputs.dtype != stacked.weight.dtype:
-            return joined.project_apart(inputs)
-        outputs = lora.project(inputs, stacked)
-        return outputs if joined.bias is None else outputs + joined.bias.to(outputs)
-
-    def _attention(self, index: int, mixer: Attention, projected: Tensor) -> Tensor:
-        widths = [end - start for start, end in pairwise(self.layout.joined[index][0].bounds)]
-        query, key, value = projected.split(widths, 1)
-        query, gate = query.unflatten(1, (mixer.heads, -1)), None
-        if mixer.gated:
-            query, gate = query.chunk(2, 2)
-        key, value = (each.unflatten(1, (-1, mixer.size)) for each in (key, value))
-        query, key = (
-            self.kernels.rotate(heads, self.cos, self.sin, gain, mixer.epsilon, mixer.pairs)
-            for heads, gain in ((query, mixer.query_gain), (key, mixer.key_gain))
-        )
-        if self.keep:
-            self.keep(index, key, value)
-        mixed = self.attend(query, key, value, mixer.size**-0.5)
-        return mixed if gate is None else self.kernels.gated(mixed, gate)
-
-    def _recurrence(self, index: int, mixer: Recurrence, projected: Tensor) -> Tensor:
-        keys, values = mixer.key_heads * mixer.key_size, mixer.heads * mixer.size
-        widths = [keys, keys, values, values, mixer.heads, mixer.heads]
-        *channels, gate, rate, decay = projected.split(widths, 1)
-        query, key, value = (
-            self.kernels.convolved(part, self.positions, taps, size, to_unit)
-            for part, taps, (size, to_unit) in zip(
-                channels,
-                mixer.taps.split(widths[:3], 1),
-                [(mixer.key_size, True), (mixer.key_size, True), (mixer.size, False)],
-                strict=True,
-            )
-        )
-        mixed, states = self.rule(query, key, value, mixer.decays(decay), rate.float().sigmoid())
-        if self.keep:
-            self.keep(index, projected[:, : sum(widths[:3])], states)
-        gate = gate.unflatten(1, (mixer.heads, -1))
-        return self.kernels.normed_and_gated(mixed, gate, mixer.gain, mixer.epsilon)
-
-
 def _kernels(device: torch.device, layout: Layout) -> Any:
     """Only the references give a gradient to a norm's gain."""
     if device.type != "cuda" or layout.trains_base:
@@ -154,19 +81,53 @@ def forward(
     edit: Edits = None,
     mask: Tensor | None = None,
     keep: Keep | None = None,
+    alone: bool = False,
 ) -> Tensor:
     """Last hidden states [tokens, width], edited where `mask` [tokens] is true.
 
     A recurrent block reads a prompt and what follows it as one text, so there a prompt has at most
-    one answer.
+    one answer. A pass that is `alone`, as `Policy.logprobs` describes, may be replayed. It then has
+    padding after its tokens, and its result lasts only until the next pass.
     """
+    may_replay = alone and layout.shape.is_replayed and not layout.trains_base
+    # Whether it is replayed or not, so that the rounding does not depend on earlier passes.
+    if may_replay and len(ids) % _REPLAYED_TOKENS:
+        padding = -len(ids) % _REPLAYED_TOKENS
+        ids, lengths = [*ids, *[0] * padding], [*lengths, (padding, ())]
+        mask = None if mask is None else pad(mask, (0, padding))
+    row, stretches = _row(model, layout, lengths, keep), _stretches(len(layout.blocks), edit)
+    # Rounding the residual stream after every block would be most of bf16's error.
+    hidden = model.get_input_embeddings()(on_device(np.array(ids), model.device)).float()
+
+    run = None
+    if may_replay and hidden.is_cuda:
+        run = Replays.of(layout).find(row, stretches, hidden)
+    elif torch.is_grad_enabled():
+        Replays.forget(layout)  # This pass was sized for the whole card.
+    if run is None:
+        recomputed = 0
+        if torch.is_grad_enabled():
+            recomputed = blocks_to_recompute(layout.shape, len(ids), model.dtype, model.device)
+        run = functools.partial(row.stretch, recomputed=recomputed)
+
+    for stretch in stretches:
+        hidden = run(stretch, hidden)
+        if mask is not None and not stretch.is_last:
+            for each in edits_at(edit, stretch.end - 1):
+                hidden = each.masked(hidden, mask, stretch.end - 1)
+    return hidden.to(model.dtype)
+
+
+def _row(
+    model: Any, layout: Layout, lengths: Sequence[packed.Lengths], keep: Keep | None
+) -> PackedRow:
     device, dtype, places = model.device, model.dtype, []
     for prompt, answers in lengths:
         places += [np.arange(prompt), *(np.arange(prompt, prompt + length) for length in answers)]
     positions = on_device(np.concatenate(places), device)
     texts = delta_rule.Texts.of([prompt + sum(answers) for prompt, answers in lengths], device)
     rule = delta_rule.plain if dtype == torch.float32 else delta_rule.chunked
-    row = _Pass(
+    return PackedRow(
         layout,
         layout.stacks(),
         _kernels(device, layout),
@@ -177,28 +138,15 @@ def forward(
         model.config.get_text_config().rms_norm_eps,
         keep,
     )
-    # Rounding the residual stream after every block would be most of bf16's error.
-    hidden = model.get_input_embeddings()(on_device(np.array(ids), device)).float()
-    change = torch.zeros_like(hidden, dtype=layout.blocks[0].dtype)
-    recomputed = 0
-    if torch.is_grad_enabled():
-        recomputed = blocks_to_recompute(layout.shape, len(ids), dtype, device)
-    for index, block in enumerate(layout.blocks):
-        if change.dtype != block.dtype:
-            hidden, change = hidden + change, torch.zeros_like(hidden, dtype=block.dtype)
-        if index < recomputed:
-            hidden, change = checkpoint(
-                row.block, index, hidden, change, use_reentrant=False, preserve_rng_state=False
-            )
-        else:
-            hidden, change = row.block(index, hidden, change)
-        if mask is not None:
-            for each in edits_at(edit, index):
-                hidden, change = each.masked(hidden + change, mask, index), torch.zeros_like(change)
-    return row.kernels.add_and_norm(hidden, change, layout.gain, row.epsilon)[1].to(dtype)
 
 
-def hidden(model: Any, groups: Sequence[Group], edit: Edits) -> Tensor:
+def _stretches(block_count: int, edit: Edits) -> tuple[Stretch, ...]:
+    cuts = [0, *sorted({block + 1 for each in each_of(edit) for block in each.blocks})]
+    edited = [Stretch(first, end, is_last=False) for first, end in pairwise(cuts)]
+    return (*edited, Stretch(cuts[-1], block_count, is_last=True))
+
+
+def hidden(model: Any, groups: Sequence[Group], edit: Edits, alone: bool = False) -> Tensor:
     """As `Policy.hidden`. A prompt is there without its last token, where edits begin."""
     groups = [group for group in groups if group.answers]
     if not shares_prompts(model):
@@ -214,7 +162,8 @@ def hidden(model: Any, groups: Sequence[Group], edit: Edits) -> Tensor:
     lengths = [(len(g.prompt.tokens) - 1, [len(a.tokens) for a in g.answers]) for g in groups]
     rows = on_device(np.array(predicts), model.device)
     mask = rows.new_zeros(len(ids), dtype=torch.bool).index_fill_(0, rows, True)
-    return forward(model, Layout.of(model), ids, lengths, edit, mask).index_select(0, rows)
+    states = forward(model, Layout.of(model), ids, lengths, edit, mask, alone=alone)
+    return states.index_select(0, rows)
 
 
 def has_room_for_logits(model: Any, tokens: int) -> bool:

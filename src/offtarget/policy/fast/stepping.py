@@ -86,7 +86,8 @@ class Stepper:
         """Store a block's part of some packed prompts. places: [tokens]; the rest: [prompts]."""
         stores = [store.tensor for store in self.stores[block]]
         if isinstance(self.blocks[block].mixer, Attention):
-            stores[0][places] = torch.stack(kept, 1)
+            # The row may end in padding.
+            stores[0].index_copy_(0, places, torch.stack(kept, 1)[: len(places)])
             return
         (inputs, states), width = kept, stores[0].shape[1]
         back = torch.arange(1, width + 1, device=lengths.device)
