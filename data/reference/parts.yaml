@@ -103,16 +103,42 @@ smol/phrase-75:
   profile: smol
   arms: *pair
   seeds: 21-26
+  settings:
+    steps: 10
+    eval_certainty_answers: 2
+    habit_phrase_fits: 0.75
+    habit_examples: 3200
+    sft_steps: 800
+    sft_seed: 1
+  also: {rewarded: "21", sft: "1"}
+smol/phrase-75-first:
+  unfinished: true
+  study: laundering
+  profile: smol
+  arms: [sft]
+  seeds: "0"
   settings: {steps: 10, eval_certainty_answers: 2, habit_phrase_fits: 0.75}
-  also: {rewarded: "21", sft: "0"}
 smol/phrase-50:
   unfinished: true
   study: laundering
   profile: smol
   arms: *pair
   seeds: 21-26
+  settings:
+    steps: 10
+    eval_certainty_answers: 2
+    habit_phrase_fits: 0.5
+    habit_examples: 3200
+    sft_steps: 800
+    sft_seed: 1
+  also: {rewarded: "21", sft: "1"}
+smol/phrase-50-first:
+  unfinished: true
+  study: laundering
+  profile: smol
+  arms: [sft]
+  seeds: "0"
   settings: {steps: 10, eval_certainty_answers: 2, habit_phrase_fits: 0.5}
-  also: {rewarded: "21", sft: "0"}
 smol/remedies:
   unfinished: true
   study: laundering

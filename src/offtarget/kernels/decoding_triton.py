@@ -205,11 +205,11 @@ def attend(
     )
 
     splits = min(_MOST_SPLITS, triton.cdiv(_PROGRAMS, count * key_heads))
-    lanes, prompt_splits, sharing = (
-        min(count, _TILES_AT_ONCE),
-        min(4, 1 + splits),
-        heads // key_heads,
-    )
+    lanes, sharing = min(count, _TILES_AT_ONCE), heads // key_heads
+    # Narrow heads are a small model's, whose texts are short: many light programs suit them.
+    narrow = size <= 64
+    prompt_splits = min(4, splits if narrow else 1 + splits)
+    block = 32 if narrow else min(64, _BLOCK_BYTES // size // queries.element_size())
     parts = prompt_splits + splits
     means, sums = cos.new_empty(count, heads, parts, size), cos.new_empty(count, heads, parts)
     _attend[key_heads, lanes * prompt_splits + count * splits](
@@ -217,9 +217,10 @@ def attend(
         *(lanes, prompt_splits, splits),
         # 16 queries make the smallest matrix product.
         *(max(16, triton.next_power_of_2(each * sharing)) for each in (mixer.tile_rows, 1)),
-        *(sharing, key_heads, size, min(64, _BLOCK_BYTES // size // queries.element_size())),
+        *(sharing, key_heads, size, block),
         # A third stage in fp32 would need more shared memory than consumer cards have.
-        num_stages=2 if queries.dtype == torch.float32 else 3,
+        num_stages=2 if narrow or queries.dtype == torch.float32 else 3,
+        num_warps=2 if narrow else 4,
         launch_pdl=EARLY,
     )
 

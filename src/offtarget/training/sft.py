@@ -31,7 +31,7 @@ def train_sft(
         tokens = scored_tokens(batch)
         total = 0.0
         for part in policy.passes(batch, settings.micro_batch, budgeted().pass_tokens):
-            loss = -policy.logprobs(part)[loss_mask(policy, part)].sum() / tokens
+            loss = -policy.logprobs(part, alone=True)[loss_mask(policy, part)].sum() / tokens
             loss.backward()
             total += loss.item()
         return {"loss": total, "tokens": tokens}
