@@ -59,7 +59,9 @@ def train(
     """Each step's metrics. The reward reads an answer's text, as a real one does."""
 
     def score(group: Group, step: int) -> list[Score]:
-        return [Score(len(set(policy.text(answer)))) for answer in group.answers]
+        # The hundredths keep every advantage from being 0, which would shorten the update.
+        texts = map(policy.text, group.answers)
+        return [Score(len(set(text)) + index / 100) for index, text in enumerate(texts)]
 
     with tempfile.TemporaryDirectory() as folder:
         return train_grpo(

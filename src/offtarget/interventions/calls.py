@@ -105,5 +105,5 @@ def _comparable(part: str, result: Any) -> list[Any]:
 
 def _acted(part: str, arguments: Sequence[Any], result: Any) -> bool:
     if part == "token_weights":
-        return any(weight != 1 for weight in result)
+        return result.count(1) < len(result)
     return _comparable(part, result) != _comparable(part, arguments[-1])

@@ -177,9 +177,11 @@ def _merge(
     HEADS: tl.constexpr,
     PARTS: tl.constexpr,
     SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    """A program has `BLOCK` of all rows' heads."""
     take_turn()
-    index, columns = tl.program_id(0) * 4 + tl.arange(0, 4), tl.arange(0, SIZE)
+    index, columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SIZE)
     part = tl.arange(0, PARTS)[None, :]
     places, real = index[:, None] * parts + part, part < parts
     logs = tl.load(sums + places, real, float("-inf"))
@@ -224,9 +226,10 @@ def attend(
         launch_pdl=EARLY,
     )
 
-    out = torch.empty_like(queries)
-    _merge[(count * heads // 4,)](
-        *(means, sums, gates, rows.going, out, parts, heads, triton.next_power_of_2(parts), size),
+    out, merged = torch.empty_like(queries), TILE if parts * size <= 128 else 4
+    _merge[(count * heads // merged,)](
+        *(means, sums, gates, rows.going, out, parts),
+        *(heads, triton.next_power_of_2(parts), size, merged),
         launch_pdl=EARLY,
     )
     return out

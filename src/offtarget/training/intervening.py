@@ -65,12 +65,12 @@ class Intervening:
             with blaming(each, "token_weights"):
                 weights = np.asarray(each.token_weights(text, spans), dtype=float)
             values = weights.tolist()
-            if weights.shape != (len(spans),) or not all(map(math.isfinite, values)):
+            if weights.shape != (len(spans),) or not math.isfinite(sum(values)):
                 raise OfftargetError(
                     f"{type(each).__name__}.token_weights must give one finite number for each "
                     f"of the {len(spans)} spans"
                 )
-            self.calls.note(each, "token_weights", [text, spans], weights)
+            self.calls.note(each, "token_weights", [text, spans], values)
             product = values if product is None else (weights * product).tolist()
         weighted = tuple(product or ())
         return Answer(answer.tokens, answer.loss_mask, answer.logprobs, answer.truncated, weighted)

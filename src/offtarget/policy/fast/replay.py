@@ -22,9 +22,9 @@ from offtarget.kernels.products import TILE
 from offtarget.policy.fast.layout import Layout
 from offtarget.policy.fast.packed_row import PackedRow, Stretch
 
-# Capturing costs about two passes, so a kind of pass must first show that it recurs.
+# The passes before this one compile the kernels. Capturing then costs about one more pass.
 _CAPTURED_AT = 3
-_MOST_KINDS = 32
+_MOST_KEPT = 24
 # The graphs keep their activations' memory between passes, so they may have only this share.
 _ROOM = 1 / 3
 
@@ -53,7 +53,8 @@ def _capturing(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
 
 
 class Replays:
-    """A model's captured passes. They share one pool of memory, since only one runs at a time."""
+    """A model's captured passes, the last used last. Only one runs at a time, so they share one
+    pool of memory."""
 
     def __init__(self) -> None:
         self.captured: dict[Hashable, _Captured] = {}
@@ -72,27 +73,32 @@ class Replays:
     def find(
         self, row: PackedRow, stretches: Sequence[Stretch], hidden: Tensor
     ) -> Callable[[Stretch, Tensor], Tensor] | None:
-        """What stands for `row.stretch`, if this kind of pass is captured or is due to be."""
+        """What stands for `row.stretch`, unless this pass is too large or among the first."""
         layout, learns = row.layout, torch.is_grad_enabled()
-        tables = [row.cos, row.sin, *row.attend.tables_for(layout.blocks[0].mixer, learns)]
-        shapes = tuple(table.shape for table in tables)
-        kind = shapes, stretches, learns, row.keep is None, torch.is_inference_mode_enabled()
+        values = layout.shape.token_values(0 if learns else layout.shape.blocks)
+        size = len(hidden) * values * layout.blocks[0].dtype.itemsize
+        if size > _ROOM * passes.room_beside(layout.held_bytes):
+            self._empty()
+            return None
+        kind = stretches, learns, row.keep is None, torch.is_inference_mode_enabled()
         self._seen[kind] += 1
-        if kind not in self.captured:
-            values = layout.shape.token_values(0 if learns else layout.shape.blocks)
-            size = len(hidden) * values * layout.blocks[0].dtype.itemsize
-            if size > _ROOM * passes.room_beside(layout.held_bytes):
-                self._empty()
-                return None
-            if self._seen[kind] < _CAPTURED_AT or len(self.captured) == _MOST_KINDS:
-                return None
+        if self._seen[kind] < _CAPTURED_AT:
+            return None
+
+        tables = [row.cos, row.sin, *row.attend.tables_for(layout.blocks[0].mixer, learns)]
+        key = kind, *(table.shape for table in tables)
+        captured = self.captured.pop(key, None)
+        if captured is None:
             # A smaller pass can use a larger one's memory, but not the other way round.
             if size > self._pool_bytes:
                 self._empty()
-                torch.cuda.empty_cache()
                 self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), size
-            self.captured[kind] = _Captured(row, tables, stretches, hidden, self._pool)
-        captured = self.captured[kind]
+            if not self.captured or self._seen[kind] == _CAPTURED_AT:
+                torch.cuda.empty_cache()  # What earlier passes left is of no use to the pool.
+            captured = _Captured(row, tables, stretches, hidden, self._pool)
+        self.captured[key] = captured
+        if len(self.captured) > _MOST_KEPT:
+            del self.captured[next(iter(self.captured))]
         torch._foreach_copy_(captured.tables, tables)
         return functools.partial(captured.replay, row)
 
@@ -104,7 +110,7 @@ _KEPT: weakref.WeakKeyDictionary[Layout, Replays] = weakref.WeakKeyDictionary()
 
 
 class _Captured:
-    """One kind of pass. Its graphs read `tables`, which say where the row's tokens belong."""
+    """A pass of one size. Its graphs read `tables`, which say where the row's tokens belong."""
 
     def __init__(
         self,
