@@ -94,12 +94,13 @@ def steps(bench: Bench) -> Iterator[Row]:
         "smol_step_mask": [Mask(_first_quarter)],
     }
     timed: dict[str, list[Row]] = {name: [] for name in variants}
-    peaks = {}
+    peaks = dict.fromkeys(variants, 0.0)
     for _ in range(bench.repeats):
         for name, interventions in variants.items():
             take_peak()
             timed[name] += train(bench, policy, 1 + each, interventions)[1:]
-            peaks[name] = take_peak()
+            # A graph's memory counts only while it is captured.
+            peaks[name] = max(peaks[name], take_peak())
     shape = settings.prompts_per_step, settings.answers_per_prompt
     lengths = np.full(shape, settings.max_answer_tokens)
     for name, metrics in timed.items():

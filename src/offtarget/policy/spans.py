@@ -15,25 +15,28 @@ _CONTEXT = 4
 class Speller:
     """Finds the tokens' places in an answer's text.
 
-    It remembers each token's text, since most answers are just their tokens' texts in a row.
+    It holds every token's text, since most answers are just their tokens' texts in a row.
     """
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
+
+    @functools.cached_property
+    def _pieces(self) -> list[str]:
+        policy = self.policy
+        tokens = range(len(policy.model.get_input_embeddings().weight))
         # The backend is several times as fast, and `spans` checks that the pieces spell the text.
         backend = getattr(policy.tokenizer, "backend_tokenizer", None)
-        self._piece = functools.cache(
-            lambda token: backend.decode([token], False) if backend else policy.decode([token])
-        )
+        return [backend.decode([t], False) if backend else policy.decode([t]) for t in tokens]
 
     def spans(self, answer: Answer, text: str) -> list[tuple[int, int]]:
         """Each token's (start, end) in `text`, which is `policy.text(answer)`.
 
         Tokens that share a character all cover it. A stop token has the last character's span.
         """
-        stops = self.policy.stop_tokens
+        stops, piece_of = self.policy.stop_tokens, self._pieces
         tokens = [token for token in answer.tokens if token not in stops]
-        pieces = list(map(self._piece, tokens))
+        pieces = [piece_of[token] for token in tokens]
         if "".join(pieces) == text:
             spans = list(pairwise(accumulate(map(len, pieces), initial=0)))
         else:

@@ -84,11 +84,12 @@ def train_grpo(
             records, learned = _scored(intervening, group, score(group, step), settings, step)
             rollouts += records
             kept.append(learned)
-        files.write_lines(home / "rollouts" / f"{step}.jsonl.gz", rollouts)
         intervening.calls.save(home)
 
         advantage = [row["advantage"] for row in rollouts if row["keep"]]
-        update = grpo_backward(policy, kept, advantage, budgeted(), reference(), edits)
+        path = home / "rollouts" / f"{step}.jsonl.gz"
+        record = functools.partial(files.write_lines, path, rollouts)
+        update = grpo_backward(policy, kept, advantage, budgeted(), reference(), edits, record)
         # A sampler of the caller's own may report no log-probabilities but 0.
         if step == 1 and any(any(answer.logprobs) for answer in answers_of(groups)):
             _check_gap(update["logprob_gap"], policy, settings)

@@ -5,7 +5,7 @@ mean is over the whole step, so that the gradient does not depend on how the bat
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -71,11 +71,13 @@ def grpo_backward(
     settings: Settings,
     reference: Mapping[str, Tensor],
     edits: Edits = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Row:
     """Accumulate the step's gradient. `advantage` has one entry an answer.
 
     `reference` holds the adapter weights of the KL term's reference policy. Tokens' weights
     leave the divisor as it is, so the gradients of an answer's parts sum to that of the whole.
+    `meanwhile` is called while a GPU is still at work on the last pass.
     """
     divisor = scored_tokens(groups) if settings.loss == "token_mean" else 1
     if settings.fast_path and not settings.kl_weight:
@@ -117,6 +119,7 @@ def grpo_backward(
         sampled = policy.tensor([value for answer in answers for value in answer.logprobs])[places]
         sums.append(torch.stack([loss, kl, (sampled - logprobs).abs().sum()]).detach())
 
+    meanwhile()
     totals, rows = {"loss": 0.0, "kl": 0.0, "logprob_gap": 0.0}, token_count(groups)
     for each in sums:
         for name, value, count in zip(

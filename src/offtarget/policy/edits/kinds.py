@@ -61,9 +61,15 @@ class LogitBias(_AtLogits):
         self._amounts = torch.tensor([max(float(a), BANNED_LOGIT) for a in self.by.values()])
 
     def change(self, rows: Tensor, place: Place) -> Tensor:
-        self._tokens, self._amounts = self._tokens.to(rows.device), self._amounts.to(rows.device)
-        biased = rows.index_select(1, self._tokens) + self._amounts
-        return rows.index_copy(1, self._tokens, biased.to(rows.dtype))
+        return self.change_where(rows, rows.new_ones(len(rows), dtype=torch.bool), place)
+
+    def change_where(self, values: Tensor, mask: Tensor, place: Place) -> Tensor:
+        self._tokens, self._amounts = self._tokens.to(mask.device), self._amounts.to(mask.device)
+        biased = values.detach().index_select(-1, self._tokens) + self._amounts * mask[..., None]
+        changed = values.clone()
+        # Unseen by autograd, since adding a constant leaves the gradient as it is.
+        changed.data.index_copy_(-1, self._tokens, biased.to(values.dtype))
+        return changed
 
     def check(self, config: Any) -> None:
         for token in self.by:
