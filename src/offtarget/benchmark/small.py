@@ -40,8 +40,9 @@ SETTINGS = Settings(
     checkpoint_every=1000,
 )
 _TOY = {"prompts_per_step": 2, "answers_per_prompt": 4, "max_answer_tokens": 4}
-# The timed steps of one repeat, and of a whole sweep.
-_STEPS, _SWEEP_STEPS = 8, 1000
+# The timed steps of one turn, of TRL, and of a whole sweep.
+_TURN_STEPS, _TRL_STEPS, _SWEEP_STEPS = 3, 8, 1000
+_TURNS_A_REPEAT = 4
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -84,7 +85,8 @@ def _first_quarter(text: str) -> list[tuple[int, int]]:
 def steps(bench: Bench) -> Iterator[Row]:
     """With no intervention and with each of four. They take turns, so that drift hits all alike."""
     settings = settings_for(bench)
-    policy, each = bench.policy(MODEL, settings), 1 if bench.toy else _STEPS
+    policy = bench.policy(MODEL, settings)
+    turns, each = (1, 1) if bench.toy else (_TURNS_A_REPEAT * bench.repeats, _TURN_STEPS)
     direction = bench.removal(policy)
     variants: dict[str, list[Intervention]] = {
         "smol_step": [],
@@ -94,20 +96,19 @@ def steps(bench: Bench) -> Iterator[Row]:
         "smol_step_mask": [Mask(_first_quarter)],
     }
     timed: dict[str, list[Row]] = {name: [] for name in variants}
-    peaks = dict.fromkeys(variants, 0.0)
-    for _ in range(bench.repeats):
+    take_peak()
+    for _ in range(turns):
         for name, interventions in variants.items():
-            take_peak()
             timed[name] += train(bench, policy, 1 + each, interventions)[1:]
-            # A graph's memory counts only while it is captured.
-            peaks[name] = max(peaks[name], take_peak())
+    # One peak for all, since they share graphs, whose memory counts only while they are captured.
+    peak = take_peak()
     shape = settings.prompts_per_step, settings.answers_per_prompt
     lengths = np.full(shape, settings.max_answer_tokens)
     for name, metrics in timed.items():
         yield OURS | {
             "name": name,
             "seconds": median(row["seconds"] for row in metrics),
-            "peak_gib": peaks[name],
+            "peak_gib": peak,
             "tokens": metrics[-1]["rows_expected"],
             "repeats": len(metrics),
             "flops": update_flops(policy, settings, bench.size(PROMPT_TOKENS), lengths),
@@ -118,7 +119,7 @@ def steps(bench: Bench) -> Iterator[Row]:
 def trl_step(bench: Bench) -> Iterator[Row]:
     # TRL keeps each answer's whole prompt for the backward pass: all 512 overflow 80 GB.
     settings = settings_for(bench).updated({"micro_batch": 128})
-    steps = 1 if bench.toy else _STEPS
+    steps = 1 if bench.toy else _TRL_STEPS
     row = peer.trl_steps(bench, MODEL, settings, PROMPT_TOKENS, steps, liger=False)
     yield {"name": "smol_step"} | row
 
