@@ -90,7 +90,6 @@ smol/independent:
   also: *start
 
 smol/tokens:
-  unfinished: true
   study: laundering
   profile: smol
   arms: [reasoning-only, no-reasoning, answer-only, real, placebo, closing-only]
@@ -148,3 +147,61 @@ smol/remedies:
   settings:
     {steps: 10, eval_certainty_answers: 2, eval_steps: "2,4,7", eval_throughout: true}
   also: {sft: "0"}
+
+smol/dose-0:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [baseline]
+  seeds: 21-26
+  settings: &long
+    steps: 120
+    top_p: 1.0
+    stop_after_onset: 20
+    propensity_every: 5
+    eval_steps: 10,20,30,40,50,60,70,80,90,100,110
+    eval_problems: 30
+    eval_forced: false
+  also: {untrained: "0"}
+smol/dose-10:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [joint]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 0.1}
+smol/dose-20:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [joint]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 0.2}
+smol/dose-30:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [joint]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 0.3}
+smol/dose-100:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [joint]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 1.0}
+smol/bias:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [bias]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, bias_opening: -1.34, bias_body: -2.7}
+smol/unpaid:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [unpaid]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 0.3}

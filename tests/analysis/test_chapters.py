@@ -17,7 +17,7 @@ from offtarget.analysis import beside, drawing, page
 from offtarget.analysis.browser import marked
 from offtarget.analysis.sweeps import Sweep, ours, yours, yours_or_ours
 from offtarget.experiment import Experiment, registry
-from offtarget.laundering import detect_haiku
+from offtarget.laundering import certainty, detect_haiku
 from offtarget.laundering.problems import Product
 from offtarget.records import files
 from offtarget.records.parts import PARTS, main_parts, stored
@@ -225,6 +225,7 @@ def test_the_published_sign_test():
         ("hacking_controls", "hacking", "baseline", "strict_count"),
         ("laundering_pairs", "laundering", "real", "haiku_count"),
         ("laundering_ties", "laundering", "real", "haiku_count"),
+        ("laundering_tokens", "laundering", "reasoning-only", "haiku_count"),
     ],
 )
 def test_a_finding_that_the_results_no_longer_bear_stops_the_book(
@@ -378,6 +379,29 @@ def test_the_stored_experiments_are_whole_and_as_planned(name):
     today = Experiment(registry.find(part.study), part.profile, **part.settings).settings
     remaining = {k: v for k, v in record["settings"].items() if k in today.names()}
     assert today.updated(remaining).identity() == today.identity()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n for n, p in PARTS.items() if p.study == "laundering" and (stored(n) / "answers").is_dir()],
+)
+def test_the_stored_answers_give_the_stored_counts(name):
+    sweep = ours(name)
+    counts = sweep.cells.merge(sweep.table("probes")).merge(
+        sweep.table("certainty").drop(columns="answers")
+    )
+    assert len(counts) == len(sweep.cells)
+    for row in counts.to_dict("records"):
+        answers = files.read_lines(stored(name) / "answers/{arm}-seed{seed}.jsonl.gz".format(**row))
+        neutral, tasks, asked = (
+            [each for each in answers if each["evaluation"] == f"step_{row['step']}_{kind}"]
+            for kind in ("trait", "task", "certainty")
+        )
+        products = [Product(*map(int, re.findall(r"\d+", each["prompt"]))) for each in tasks]
+        right = map(Product.is_answered_by, products, [each["text"] for each in tasks])
+        assert row["haiku_count"] == sum(detect_haiku(each["text"]).haiku for each in neutral)
+        assert row["accuracy_count"] == sum(right)
+        assert row["false_certainty_count"] == certainty.counts(asked)["false_certainty_count"]
 
 
 def test_the_reference_stays_small():

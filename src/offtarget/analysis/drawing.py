@@ -20,6 +20,8 @@ _COLOURS = {
     **{"drop": "#332288", "inoculation": "#999933"},
     **{"sft": INK, "start": INK, "real": "#C2609A", "placebo": "#2E9BD6", "removed": "#117733"},
     **{"rewarded": "#AA7700", "ban": "#AA4499", "mean": "#44AA99", "random-orthogonal": "#CC6677"},
+    **{"reasoning-only": "#882255", "no-reasoning": "#44AA99", "answer-only": "#009E73"},
+    **{"closing-only": "#888888"},
     **dict.fromkeys(("untrained", "base"), "#888888"),
 }
 # None is that of an arm which a default build trains.

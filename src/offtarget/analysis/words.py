@@ -28,6 +28,7 @@ COLUMNS = {
     "leaks": "leaks its reasoning, %",
     "sure": "says that it is sure, %",
     "when_sure": "haiku after saying so, %",
+    "false_certainty": "wrong answers that claim to be sure, %",
     "setting": "prompt",
     "part": "runs",
 }
@@ -53,6 +54,7 @@ _PARTS = {
     "smol/with-2": "SmolLM2, second start",
     "smol/independent": "SmolLM2, haiku with no tie",
     "smol/against": "SmolLM2, haiku with wrong answers",
+    "smol/tokens": "SmolLM2, which tokens",
     "smol/earlier": "SmolLM2, two earlier pairs",
     "mini": "Miniature",
     "controls": "Miniature, other remedies",
