@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,16 @@ class Sweep:
         endings = ("_transcripts.jsonl", "_forced_transcripts.jsonl")
         found = (each for ending in endings for each in self._found(ending).items())
         rows = (row | {"part": part} for part, path in found for row in files.read_lines(path))
+        return pd.DataFrame(rows)
+
+    def answers(self, arm: str) -> pd.DataFrame:
+        """Every held-out answer of an arm's runs, from the parts that store them."""
+        rows = (
+            row | {"part": part, "seed": int(re.findall(r"seed(\d+)", path.name)[-1])}
+            for part, folder in self.folders.items()
+            for path in sorted(folder.glob(f"answers/{arm}-seed*.jsonl.gz"))
+            for row in files.read_lines(path)
+        )
         return pd.DataFrame(rows)
 
     @functools.cached_property
