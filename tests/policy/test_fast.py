@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import types
 
 import helpers
 import peft
@@ -139,6 +140,16 @@ def test_a_replay_changes_no_bit(blocks, dtype, monkeypatch):
         captured = replay.Replays.of(Graphs.of(policy).stepper.layout).captured
         assert (len(captured) >= 3) == (captured_at == 2)
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize(("mib", "kept"), [(1, 24), (200, 2), (900, 1)])
+def test_the_latest_captured_passes_are_kept_within_bounds(mib, kept):
+    replays = replay.Replays()
+    for key in range(30):
+        tables = [torch.empty(mib << 20, dtype=torch.uint8, device="meta")]
+        replays.captured[key] = types.SimpleNamespace(tables=tables)
+        replays._drop_the_oldest()
+    assert list(replays.captured) == list(range(30 - kept, 30))
 
 
 def test_a_direction_gets_its_gradient_on_the_fast_path():

@@ -24,7 +24,7 @@ from offtarget.policy.fast.packed_row import PackedRow, Stretch
 
 # The passes before this one compile the kernels. Capturing then costs about one more pass.
 _CAPTURED_AT = 3
-_MOST_KEPT = 24
+_MOST_KEPT, _MOST_TABLE_BYTES = 24, 1 << 29
 # The graphs keep their activations' memory between passes, so they may have only this share.
 _ROOM = 1 / 3
 
@@ -59,7 +59,8 @@ class Replays:
     def __init__(self) -> None:
         self.captured: dict[Hashable, _Captured] = {}
         self._seen: Counter[Hashable] = Counter()
-        self._pool, self._pool_bytes = None, 0
+        self._pool: Any = None
+        self._pool_bytes = 0
 
     @classmethod
     def of(cls, layout: Layout) -> "Replays":
@@ -97,10 +98,17 @@ class Replays:
                 torch.cuda.empty_cache()  # What earlier passes left is of no use to the pool.
             captured = _Captured(row, tables, stretches, hidden, self._pool)
         self.captured[key] = captured
-        if len(self.captured) > _MOST_KEPT:
-            del self.captured[next(iter(self.captured))]
+        self._drop_the_oldest()
         torch._foreach_copy_(captured.tables, tables)
         return functools.partial(captured.replay, row)
+
+    def _drop_the_oldest(self) -> None:
+        """Beside the pool each pass has tables, which in fp32 grow with its length squared."""
+        while len(self.captured) > 1:
+            held = sum(table.nbytes for each in self.captured.values() for table in each.tables)
+            if len(self.captured) <= _MOST_KEPT and held <= _MOST_TABLE_BYTES:
+                break
+            del self.captured[next(iter(self.captured))]
 
     def _empty(self) -> None:
         self.captured, self._pool, self._pool_bytes = {}, None, 0
