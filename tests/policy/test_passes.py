@@ -75,7 +75,7 @@ def test_a_resumed_run_keeps_the_budget_that_it_began_with(loop, tmp_path, monke
         monkeypatch.setattr(Policy, "token_budget", lambda _: chosen)
         policy, sizes = make_policy(), []
         logprobs = policy.logprobs
-        policy.logprobs = lambda part, *rest: sizes.append(part) or logprobs(part, *rest)
+        policy.logprobs = lambda part, *rest, **_: sizes.append(part) or logprobs(part, *rest)
         if loop == "grpo":
             train_grpo(policy, make_prompts(5, 6), even_tokens, SETTINGS, seed=0, folder=tmp_path)
         else:

@@ -38,9 +38,10 @@ def train(folder, score=even_tokens, policy=None, **changes):
 
 def interrupted(folder, at, **changes):
     def backward(*arguments):
+        update = grpo_backward(*arguments)
         if (folder / "rollouts" / f"{at + 1}.jsonl.gz").exists():
             raise KeyboardInterrupt
-        return grpo_backward(*arguments)
+        return update
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("offtarget.training.grpo.grpo_backward", backward)
@@ -110,7 +111,7 @@ def test_an_adapter_alone_cannot_continue_a_run(tmp_path):
 def test_a_pass_that_misses_the_removal_stops_the_run(tmp_path):
     policy = make_policy()
     scoring = policy.logprobs
-    policy.logprobs = lambda groups, t, edit: scoring(
+    policy.logprobs = lambda groups, t, edit, **_: scoring(
         groups, t, edit if torch.is_grad_enabled() else None
     )
     with pytest.raises(OfftargetError, match="edited 0 rows in the KL reference"):
