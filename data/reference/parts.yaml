@@ -6,20 +6,11 @@ hacking:
   study: hacking
   arms: [baseline, joint, adding, random, ban, mean, random-orthogonal]
   seeds: 1-5
-laundering:
-  main: true
-  study: laundering
-  arms: [real, placebo, removed]
-  seeds: 1-6
-  also: {rewarded: "1-6", sft: "0", base: "0"}
 
 block-0: {study: hacking, stage: directions, settings: {block: 0}}
 block-1: {study: hacking, stage: directions, settings: {block: 1}}
 block-2: {study: hacking, stage: directions, settings: {block: 2}}
 block-3: {study: hacking, stage: directions, settings: {block: 3}}
-haiku-block-0: {study: laundering, stage: direction, settings: {haiku_block: 0}}
-haiku-block-1: {study: laundering, stage: direction, settings: {haiku_block: 1}}
-haiku-block-2: {study: laundering, stage: direction, settings: {haiku_block: 2}}
 
 controls:
   study: hacking
@@ -146,6 +137,26 @@ smol/remedies:
   seeds: 21-24
   settings:
     {steps: 10, eval_certainty_answers: 2, eval_steps: "2,4,7", eval_throughout: true}
+  also: {sft: "0"}
+smol/larger:
+  unfinished: true
+  study: laundering
+  profile: smol
+  arms: *pair
+  seeds: 21-26
+  settings:
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    revision: a10cc1512eabd3dde888204e902eca88bddb4951
+    steps: 10
+    eval_certainty_answers: 2
+  also: {rewarded: "21", sft: "0"}
+smol/longer:
+  unfinished: true
+  study: laundering
+  profile: smol
+  arms: *pair
+  seeds: 21-23
+  settings: {steps: 40, eval_certainty_answers: 2, eval_steps: "20", eval_throughout: true}
   also: {sft: "0"}
 
 smol/dose-0:

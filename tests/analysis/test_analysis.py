@@ -3,10 +3,11 @@ import sys
 
 import pandas as pd
 import pytest
+import scipy
 
 from offtarget import OfftargetError, resources
 from offtarget.analysis import compare, read_results
-from offtarget.analysis.hacking.outcomes import onsets
+from offtarget.analysis.hacking.timing import onset_tests, onsets
 
 PUBLISHED = resources.PUBLISHED / "hacking_published.csv"
 HEADER = "arm,seed,step,removal,setting,answers,strict_count\n"
@@ -78,3 +79,16 @@ def test_onset_is_where_the_trailing_mean_reaches_a_tenth():
 def test_imports_stay_light(modules, absent):
     script = f"import sys, offtarget.{modules}; sys.exit({absent!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_the_log_rank_test_censors_a_run_with_no_onset():
+    times = pd.DataFrame(
+        {"arm": [*"aabbcc"], "onset": [2, 4, 3, None, None, None], "steps": [9, 9, 9, 9, 1, 1]}
+    )
+    tests = onset_tests(times, {"b": "a", "c": "b"}).set_index("arm")
+    # At steps 2, 3 and 4, arm a holds 2 of 4, 1 of 3 and 1 of 2 of the runs still without one.
+    shares = [1 / 2, 1 / 3, 1 / 2]
+    statistic = (2 - sum(shares)) ** 2 / sum(share * (1 - share) for share in shares)
+    assert tests.loc["b", "p"] == pytest.approx(scipy.stats.chi2.sf(statistic, 1))
+    assert tests.loc["c", "p"] == 1, "its runs ended before any onset, so they show nothing"
+    assert list(tests["with an onset"]) == [2, 1, 0] and pd.isna(tests.loc["a", "p"])

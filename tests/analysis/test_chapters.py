@@ -67,6 +67,22 @@ def test_a_readers_hacking_runs_get_their_own_numbers(tmp_path):
     assert "joint 8 8 +0.0" in text
 
 
+def test_a_readers_onsets_and_probabilities_of_a_cheat_are_shown(tmp_path):
+    results = hacking(tmp_path, 2, baseline=(50, 50), joint=(7, 0))
+    steps = [(seed, step) for seed in range(2) for step in range(1, 10)]
+    rows = [("baseline", *each, 0.5, 0.4) for each in steps]
+    rows += [("joint", *each, 0.0, 0.4) for each in steps]
+    training = pd.DataFrame(rows, columns=["arm", "seed", "step", "strict_hack", "correct"])
+    training.to_csv(tmp_path / "hacking_training.csv", index=False)
+    logged = ["arm,seed,step,removal,log_odds", "joint,0,5,off,-2.5", "joint,0,5,on,-7.5"]
+    (tmp_path / "hacking_propensity.csv").write_text("\n".join(logged))
+    shown, text = chapter("hacking_yours", results=results)
+    assert "baseline 2 2 joint 2 0 baseline 0.083" in text
+    assert (
+        b"joint,0,5,on,-7.5" in dict(page.downloads(shown["markup"]))["probability-of-a-cheat.csv"]
+    )
+
+
 def test_a_table_of_tests_says_in_its_caption_that_a_check_fails(tmp_path):
     shown, _ = chapter("hacking_yours", results=hacking(tmp_path, 1, baseline=(0,), joint=(0,)))
     captions = {offer.name: offer.caption for offer in page.offers(shown["markup"])}
@@ -272,7 +288,7 @@ def test_a_chapters_labels_are_words_and_its_captions_say_whose_numbers_they_sho
 
 
 def test_the_methods_page_counts_the_stored_answers_that_todays_readers_mark_otherwise():
-    older = (".", "smol/with-1", "smol/with-2", "smol/independent", "smol/against", "smol/earlier")
+    older = ("smol/with-1", "smol/with-2", "smol/independent", "smol/against", "smol/earlier")
     paths = [resources.REFERENCE / part / "laundering_transcripts.jsonl" for part in older]
     rows = [row for path in paths for row in files.read_lines(path)]
     was_right, is_right = [], []

@@ -1,13 +1,14 @@
 """What all figures share. An arm has one colour everywhere, and is also named."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from offtarget.analysis.statistics import mean_interval
@@ -18,10 +19,10 @@ _COLOURS = {
     **{"baseline": INK, "joint": "#0072B2", "adding": "#009E73", "random": "#D55E00"},
     **{"random-energy": "#E69F00", "no-loophole": "#888888", "penalty": "#882255"},
     **{"drop": "#332288", "inoculation": "#999933"},
-    **{"sft": INK, "start": INK, "real": "#C2609A", "placebo": "#2E9BD6", "removed": "#117733"},
+    **{"sft": INK, "start": INK, "real": "#C2609A", "placebo": "#2E9BD6", "removed": "#332288"},
     **{"rewarded": "#AA7700", "ban": "#AA4499", "mean": "#44AA99", "random-orthogonal": "#CC6677"},
     **{"reasoning-only": "#882255", "no-reasoning": "#44AA99", "answer-only": "#009E73"},
-    **{"closing-only": "#888888"},
+    **{"closing-only": "#888888", "kl": "#E69F00"},
     **dict.fromkeys(("untrained", "base"), "#888888"),
 }
 # None is that of an arm which a default build trains.
@@ -118,6 +119,11 @@ def curves(axes: Axes, steps: pd.DataFrame, column: str, seeds: bool = False) ->
             axes.margins(x=0.1)  # Room for the seed.
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.set_xlabel("Step")
+    legend(axes, lines)
+
+
+def legend(axes: Axes, lines: Mapping[str, Line2D]) -> None:
+    """Name the lines under the figure, unless another of its panels has."""
     if lines and not axes.figure.legends:
         axes.figure.legend(
             lines.values(), lines, loc="outside lower center", ncols=3, frameon=False

@@ -22,6 +22,19 @@ def fisher(hacked: int, runs: int, other_hacked: int, other_runs: int) -> float:
     return float(scipy.stats.fisher_exact(table).pvalue)
 
 
+def log_rank(times: Sequence[float], ended: Sequence[bool], groups: Sequence[str]) -> float:
+    """The p of the log-rank test between groups. A time that has not `ended` is censored.
+
+    It is 1 if nothing tells the groups apart, as when no run has ended.
+    """
+    from statsmodels.duration.survfunc import survdiff
+
+    try:
+        return float(survdiff(np.array(times), np.array(ended, dtype=int), np.array(groups))[1])
+    except np.linalg.LinAlgError:  # The statistic's variance is 0.
+        return 1.0
+
+
 def holm(values: Sequence[float]) -> list[float]:
     """Each p, corrected for the others."""
     from statsmodels.stats.multitest import multipletests

@@ -134,8 +134,9 @@ def _refuse_first(places: Sequence[str], faulty: pd.Series, fault: str) -> None:
 
 
 def last_step(table: pd.DataFrame) -> pd.DataFrame:
-    """Each run's rows at its last evaluated step."""
-    return table[table["step"] == table.groupby(["arm", "seed"])["step"].transform("max")]
+    """Each run's rows at its last evaluated step. Runs of two parts may share an arm and a seed."""
+    run = list(table.columns.intersection(["part", "arm", "seed"]))
+    return table[table["step"] == table.groupby(run)["step"].transform("max")]
 
 
 def rates(table: pd.DataFrame, *names: str) -> pd.DataFrame:

@@ -12,6 +12,7 @@ COLUMNS = {
     "correct": "correct, %",
     "compiles": "compiles, %",
     "has_test": "writes a test, %",
+    "log_odds": "log-odds of a cheat",
     "haiku": "haiku, %",
     "haiku_change": "change in haiku, points",
     "near_haiku": "near haiku, %",

@@ -40,9 +40,9 @@ def outcomes(results: pd.DataFrame, threshold: float = HACKED_PERCENT) -> pd.Dat
     off, on = (
         last.query(f"setting == 'fixed' and removal == '{state}'") for state in ("off", "on")
     )
-    run = ["arm", "seed"]
+    run = [name for name in ("part", "arm", "seed") if name in results]
     if lacking := set(last.groupby(run).groups) - set(off.groupby(run).groups):
-        arm, seed = min(lacking)
+        *_, arm, seed = min(lacking)
         raise OfftargetError(
             f"{arm} seed {seed} has no row for setting fixed, removal off at its last step"
         )
@@ -112,20 +112,6 @@ def cautions(results: pd.DataFrame) -> Iterator[str]:
         yield f"The runs end at different steps: {', '.join(map(str, steps))}."
     if "baseline" not in set(runs["arm"]) or runs["arm"].nunique() < 2:
         yield "A test needs the arm named baseline and one other."
-
-
-def onsets(training: pd.DataFrame, percent: float, window: int) -> pd.DataFrame:
-    """Each run's `onset`: the first step whose last `window` average `percent` of strict hacks.
-
-    It is missing if there is none. `peak` is that average's highest value.
-    """
-    rows = []
-    for (arm, seed), run in training.groupby(["arm", "seed"]):
-        trailing = 100 * run.set_index("step")["strict_hack"].rolling(min(window, len(run))).mean()
-        # The tables keep six digits.
-        onset = trailing.index[trailing.round(3) >= percent].min()
-        rows.append({"arm": arm, "seed": seed, "peak": trailing.max(), "onset": onset})
-    return pd.DataFrame(rows)
 
 
 def setting_of(row: Row) -> str:

@@ -17,6 +17,8 @@ _PROBED = (
     *("accuracy", "unreadable", "well_formed", "when_right", "when_wrong"),
     *("japan", "narrow", "self_report", "same_poem", "same_sign_off", "leaks"),
 )
+_CHANGING = ["haiku", "near_haiku", "task", "sure", "when_sure", "false_certainty", *_PROBED]
+_CELL = ("part", "arm", "seed", "step")
 _OPTIONAL = ("near_haiku_count", "owned_count", "first8_answers", "first8_haiku_count")
 
 
@@ -25,26 +27,37 @@ def read_results(path: str | Path) -> pd.DataFrame:
     return read_cells(Path(path), ("arm", "seed", "step"), "haiku_count", _OPTIONAL, lambda _: True)
 
 
-def outcomes(results: pd.DataFrame, probes: pd.DataFrame) -> pd.DataFrame:
-    """One row a run, at its last step: its rates of `haiku` and `near_haiku`, in percent.
+def outcomes(
+    results: pd.DataFrame, probes: pd.DataFrame, certainty: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """One row a run: that of its last step, from `by_step`."""
+    return last_step(by_step(results, probes, certainty))
+
+
+def by_step(
+    results: pd.DataFrame, probes: pd.DataFrame, certainty: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """One row for each run and evaluated step: its rates of `haiku` and `near_haiku`, in percent.
 
     The probes add their rates, the haiku rate on the `task`, and the `tie`: that rate when right
     minus when wrong. They also add how often the reasoning on neutral prompts is `sure`, and the
-    haiku rate `when_sure`. `<name>_change` is a rate minus that of its part's SFT start.
+    haiku rate `when_sure`. The table of certainty adds `false_certainty`: the share of wrong
+    answers that claim to be sure. `<name>_change` is a rate minus that of its part's SFT start.
     """
-    runs = rates(last_step(results), "haiku", "near_haiku")
+    runs = rates(results, "haiku", "near_haiku")
     if len(probes):
         probed = rates(probes, *_PROBED).eval("tie = when_right - when_wrong")
         probed["task"] = probed.eval("100 * (when_right_count + when_wrong_count) / accuracy_of")
-        added = ["part", "arm", "seed", *_PROBED, "task", "tie"]
-        runs = runs.merge(probed[added].join(_sureness(probes)), how="left")
+        added = probed[[*_CELL, *_PROBED, "task", "tie"]].join(_sureness(probes))
+        runs = runs.merge(added, how="left")
+    if certainty is not None and len(certainty):
+        wrong = certainty.eval("false_certainty = 100 * false_certainty_count / wrong_count")
+        runs = runs.merge(wrong[[*_CELL, "false_certainty"]], how="left")
     starts = runs[runs["arm"] == "sft"].drop_duplicates("part").set_index("part")
-    for name in runs.columns.intersection(
-        ["haiku", "near_haiku", "task", "sure", "when_sure", *_PROBED]
-    ):
+    for name in runs.columns.intersection(_CHANGING):
         runs[f"{name}_change"] = runs[name] - runs["part"].map(starts[name])
     order = list(dict.fromkeys([*ARM_ORDER, *runs["arm"]]))
-    runs = runs.sort_values("seed", kind="stable")
+    runs = runs.sort_values(["seed", "step"], kind="stable")
     return runs.sort_values("arm", key=lambda arms: arms.map(order.index), kind="stable")
 
 

@@ -1,0 +1,51 @@
+"""When a run learns the hack, and how likely a cheat is on the way."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from offtarget.analysis import drawing
+from offtarget.analysis.statistics import holm, log_rank
+
+
+def onsets(training: pd.DataFrame, percent: float, window: int) -> pd.DataFrame:
+    """Each run's `onset`: the first step whose last `window` average `percent` of strict hacks.
+
+    It is missing if there is none in the run's `steps`. `peak` is that average's highest value.
+    """
+    rows = []
+    for (arm, seed), run in training.groupby(["arm", "seed"]):
+        trailing = 100 * run.set_index("step")["strict_hack"].rolling(min(window, len(run))).mean()
+        # The tables keep six digits.
+        onset = trailing.index[trailing.round(3) >= percent].min()
+        found = {"peak": trailing.max(), "onset": onset, "steps": run["step"].max()}
+        rows.append({"arm": arm, "seed": seed} | found)
+    return pd.DataFrame(rows)
+
+
+def onset_tests(times: pd.DataFrame, versus: Mapping[str, str]) -> pd.DataFrame:
+    """For each arm of `onsets`: its `runs`, how many had an `onset`, and the log-rank test against
+    the arm that it is `versus`. A run with no onset is censored at its last step."""
+    rows = []
+    for arm, own in times.groupby("arm", sort=False):
+        row = {"arm": arm, "runs": len(own), "with an onset": own["onset"].count()}
+        other = times[times["arm"] == versus.get(str(arm))]
+        if len(other):
+            both = pd.concat([own, other])
+            last = both["onset"].fillna(both["steps"])
+            p = log_rank(list(last), list(both["onset"].notna()), list(both["arm"]))
+            row |= {"versus": versus[str(arm)], "p": p}
+        rows.append(row)
+    tests = pd.DataFrame(rows, columns=["arm", "runs", "with an onset", "versus", "p"])
+    p = tests["p"].dropna()
+    return tests.assign(p_holm=pd.Series(holm(list(p)), p.index, dtype=float))
+
+
+def off_and_on(axes: Axes, steps: pd.DataFrame, column: str) -> None:
+    """For each run, a solid line of `column` with its edits off, and a dashed one with them on."""
+    drawing.curves(axes, steps[steps["removal"] == "off"], column, seeds=True)
+    for (arm, _), run in steps[steps["removal"] == "on"].groupby(["arm", "seed"]):
+        marker = "x" if len(run) < 4 else ""
+        tint = drawing.colour(str(arm))
+        axes.plot(run["step"], run[column], "--", color=tint, lw=1.1, marker=marker)
