@@ -70,3 +70,11 @@ def test_a_missing_control_is_not_measured_unless_ours_has_the_same_settings(tmp
     runs = sweep(tmp_path, rewarded=None)  # A sweep keeps the checks that it has computed.
     runs.record["settings"] = reference.record["settings"]
     assert runs.checks["value"].iloc[-1] == reference.checks["value"].iloc[-1]
+
+
+def test_our_control_does_not_stand_in_where_a_newer_setting_was_changed(tmp_path):
+    runs, stored = sweep(tmp_path, rewarded=None), ours("smol/with-1").record["settings"]
+    changes = {"habit_phrase_fits": 0.5}
+    assert "habit_phrase_fits" not in stored
+    runs.record.update(settings=stored | changes, changes=changes)
+    assert runs.checks["state"].iloc[-1] == NOT_RUN

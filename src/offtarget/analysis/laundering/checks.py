@@ -62,8 +62,10 @@ def _our_control(sweep: Sweep) -> float:
     settings, layout = sweep.record.get("settings"), Settings.names("layout")
     for path in sorted(resources.REFERENCE.rglob(f"{sweep.study}.json")):
         stored = read_record(path)["settings"]
-        compared = [name for name in stored if not (name.startswith("judge") or name in layout)]
-        if settings and all(settings.get(name) == stored[name] for name in compared):
+        # A setting that is newer than our runs had its default in them, so a change to it counts.
+        names = {*stored, *sweep.record.get("changes", {})}
+        compared = [name for name in names if not (name.startswith("judge") or name in layout)]
+        if settings and all(settings.get(name) == stored.get(name) for name in compared):
             runs = outcomes(Sweep(sweep.study, "", {"": path.parent}).cells, pd.DataFrame())
             if "rewarded" in set(runs["arm"]):
                 return _mean(runs, "rewarded", "haiku_change")
