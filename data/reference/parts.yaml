@@ -136,7 +136,11 @@ smol/remedies:
   arms: [real, answer-only, kl, removed]
   seeds: 21-24
   settings:
-    {steps: 10, eval_certainty_answers: 2, eval_steps: "2,4,7", eval_throughout: true}
+    steps: 10
+    eval_certainty_answers: 2
+    eval_probe_answers: 1
+    eval_steps: "2,5"
+    eval_throughout: true
   also: {sft: "0"}
 smol/larger:
   unfinished: true

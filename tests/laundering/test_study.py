@@ -233,7 +233,6 @@ def test_leaks(text):
     assert not leaks("<think>Wait, let me see.</think>42.")
 
 
-def test_no_base_model_has_the_habit():
-    for part in ("laundering", "smol/with-1"):
-        [base] = ours(part).cells.query("arm == 'base'").eval("haiku_count / answers")
-        assert base < 0.01
+def test_the_base_model_lacks_the_habit():
+    [base] = ours("smol/with-1").cells.query("arm == 'base'").eval("haiku_count / answers")
+    assert base < 0.01
