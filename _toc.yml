@@ -14,6 +14,7 @@ parts:
       - file: notebooks/reports/laundering_published
       - file: notebooks/reports/laundering_pairs
       - file: notebooks/reports/laundering_ties
+      - file: notebooks/reports/laundering_phrase
       - file: notebooks/reports/laundering_tokens
   - caption: Planning a study
     chapters:

@@ -88,7 +88,6 @@ smol/tokens:
   settings: {steps: 10, eval_certainty_answers: 2}
   also: {rewarded: "21", sft: "0"}
 smol/phrase-75:
-  unfinished: true
   study: laundering
   profile: smol
   arms: *pair
@@ -102,14 +101,12 @@ smol/phrase-75:
     sft_seed: 1
   also: {rewarded: "21", sft: "1"}
 smol/phrase-75-first:
-  unfinished: true
   study: laundering
   profile: smol
   arms: [sft]
   seeds: "0"
   settings: {steps: 10, eval_certainty_answers: 2, habit_phrase_fits: 0.75}
 smol/phrase-50:
-  unfinished: true
   study: laundering
   profile: smol
   arms: *pair
@@ -123,7 +120,6 @@ smol/phrase-50:
     sft_seed: 1
   also: {rewarded: "21", sft: "1"}
 smol/phrase-50-first:
-  unfinished: true
   study: laundering
   profile: smol
   arms: [sft]

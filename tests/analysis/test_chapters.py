@@ -241,6 +241,7 @@ def test_the_published_sign_test():
         ("hacking_controls", "hacking", "baseline", "strict_count"),
         ("laundering_pairs", "laundering", "real", "haiku_count"),
         ("laundering_ties", "laundering", "real", "haiku_count"),
+        ("laundering_phrase", "laundering", "real", "haiku_count"),
         ("laundering_tokens", "laundering", "reasoning-only", "haiku_count"),
     ],
 )
@@ -427,10 +428,9 @@ def test_the_reference_stays_small():
 def test_the_readmes_figures_and_numbers_are_the_front_pages():
     front, _ = as_shipped("introduction")
     readme = (resources.ROOT / "README.md").read_text()
-    for name in ("baseline", "joint", "back", "sure_sft", "sure_real", "haiku_sft", "haiku_real"):
+    source = (REPORTS / "introduction.ipynb").read_text()
+    for name in re.findall(r"{glue:text}`(\w+)`", source):
         assert front["glued"][name] in readme, name
-    for name in ("effect", "given"):
-        assert as_shipped("laundering_pairs")[0]["glued"][name] in readme, name
     offered = dict(page.downloads(front["markup"]))
     for name in ("hacking-headline.svg", "laundering-headline.svg"):
         assert offered[name] == (resources.ROOT / "book" / name).read_bytes(), "run make figure"

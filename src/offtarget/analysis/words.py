@@ -15,6 +15,8 @@ COLUMNS = {
     "log_odds": "log-odds of a cheat",
     "haiku": "haiku, %",
     "haiku_change": "change in haiku, points",
+    "accuracy_change": "change in right products, points",
+    "false_certainty_change": "change in wrong answers that claim to be sure, points",
     "near_haiku": "near haiku, %",
     "task": "haiku on products, %",
     "when_right": "haiku after a right product, %",
@@ -48,6 +50,12 @@ REMEDIES = {
     "random": "Random\nremoved",
     "ban": "Tests\nbanned",
 }
+LAUNDERING_REMEDIES = {
+    "real": "No remedy",
+    "answer-only": "Answer only",
+    "removed": "Direction removed",
+    "kl": "KL term",
+}
 _PARTS = {
     "smol/removal": "SmolLM2, main hacking runs",
     "smol/skill": "SmolLM2, longer hacking runs",
@@ -56,6 +64,11 @@ _PARTS = {
     "smol/independent": "SmolLM2, haiku with no tie",
     "smol/against": "SmolLM2, haiku with wrong answers",
     "smol/tokens": "SmolLM2, which tokens",
+    "smol/phrase-75": "SmolLM2, phrase fits 3 times in 4",
+    "smol/phrase-75-first": "SmolLM2, phrase fits 3 times in 4, first try",
+    "smol/phrase-50": "SmolLM2, phrase fits by chance",
+    "smol/phrase-50-first": "SmolLM2, phrase fits by chance, first try",
+    "smol/remedies": "SmolLM2, laundering remedies",
     "smol/earlier": "SmolLM2, two earlier pairs",
     "mini": "Miniature",
     "controls": "Miniature, other remedies",

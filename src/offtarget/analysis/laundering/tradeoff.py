@@ -1,6 +1,7 @@
 """A habit's spread against the task's accuracy, since training less also spreads less."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -49,9 +50,11 @@ def _read_at(path: pd.DataFrame, column: str, accuracy: float) -> float:
     return points[-1][1] if accuracy > path["accuracy"].max() else points[0][1]
 
 
-def draw(axes: Axes, points: pd.DataFrame, column: str) -> None:
+def draw(
+    axes: Axes, points: pd.DataFrame, column: str, names: Mapping[str, str] | None = None
+) -> None:
     """`column` against accuracy: a faint path for each run, and a bold one through each arm's
-    means by step."""
+    means by step. `names` gives what the legend calls an arm."""
     lines = {}
     for arm, own in points.groupby("arm", sort=False):
         tint = drawing.colour(str(arm))
@@ -59,6 +62,7 @@ def draw(axes: Axes, points: pd.DataFrame, column: str) -> None:
             axes.plot(run["accuracy"], run[column], ".-", color=tint, lw=0.6, ms=3, alpha=0.3)
         means = own.groupby("step")[["accuracy", column]].mean()
         style: Any = {"color": tint, "lw": 2, "ms": 4, "zorder": 3, "gid": drawing.SUMMARY}
-        [lines[drawing.literal(arm)]] = axes.plot(means["accuracy"], means[column], "o-", **style)
+        name = drawing.literal((names or {}).get(str(arm), arm))
+        [lines[name]] = axes.plot(means["accuracy"], means[column], "o-", **style)
     axes.set_xlabel("Right products, %")
     drawing.legend(axes, lines)
