@@ -16,6 +16,7 @@ parts:
       - file: notebooks/reports/laundering_ties
       - file: notebooks/reports/laundering_phrase
       - file: notebooks/reports/laundering_tokens
+      - file: notebooks/reports/laundering_remedies
   - caption: Planning a study
     chapters:
       - file: notebooks/reports/power

@@ -126,7 +126,6 @@ smol/phrase-50-first:
   seeds: "0"
   settings: {steps: 10, eval_certainty_answers: 2, habit_phrase_fits: 0.5}
 smol/remedies:
-  unfinished: true
   study: laundering
   profile: smol
   arms: [real, answer-only, kl, removed]

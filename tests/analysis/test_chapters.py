@@ -243,6 +243,7 @@ def test_the_published_sign_test():
         ("laundering_ties", "laundering", "real", "haiku_count"),
         ("laundering_phrase", "laundering", "real", "haiku_count"),
         ("laundering_tokens", "laundering", "reasoning-only", "haiku_count"),
+        ("laundering_remedies", "laundering", "real", "haiku_count"),
     ],
 )
 def test_a_finding_that_the_results_no_longer_bear_stops_the_book(
