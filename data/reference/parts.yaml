@@ -150,7 +150,6 @@ smol/larger:
     eval_certainty_answers: 2
   also: {rewarded: "21", sft: "0"}
 smol/longer:
-  unfinished: true
   study: laundering
   profile: smol
   arms: *pair
