@@ -38,11 +38,33 @@ def covers(model: Any) -> bool:
     )
 
 
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, by oneDNN. PyTorch's own calls MKL, which leaves AVX-512 unused on AMD's CPUs."""
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A layer whose own weights take no gradient."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(weight)
+        return product(hidden, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return product(gradient, context.saved_tensors[0].T), None, None
+
+
 def project(layers: Sequence[Any], hidden: Tensor) -> list[Tensor]:
     """As PEFT's layers, but a LoRA's product is summed into the base's as it is made."""
     outputs = []
     for layer in layers:
-        out, lora = linear(hidden, layer.weight, layer.bias), adapted(layer)
+        trained = any(
+            each is not None and each.requires_grad for each in (layer.weight, layer.bias)
+        )
+        base = linear if trained else _FrozenLinear.apply
+        out, lora = base(hidden, layer.weight, layer.bias), adapted(layer)
         if lora:
             out.addmm_(linear(hidden, lora.down), lora.up.T, alpha=lora.scale)
         outputs.append(out)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from offtarget.policy.fast.blocks import adapted
+from offtarget.policy.fast.cpu import product
 
 # Scaled to below 2**15, a weight of 16 bits is exact in fp16, or within its smallest step.
 _LARGEST_EXPONENT, _SMALLEST_STEP = 15, 2.0**-24
@@ -38,7 +39,7 @@ class _Packed:
         """The product, `scale` times too large."""
         if self.narrow:
             return torch.ops.quantized.linear_dynamic_fp16(hidden, self.matrix)
-        return torch.ops.mkldnn._linear_pointwise(hidden, self.matrix, None, "none", [], "")
+        return product(hidden, self.matrix)
 
 
 def _fingerprint(layers: Sequence[Any]) -> Tensor:
