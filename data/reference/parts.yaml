@@ -214,3 +214,17 @@ smol/unpaid:
   arms: [unpaid]
   seeds: 21-26
   settings: {<<: *long, release_steps: 30, strength: 0.3}
+smol/penalty-1:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [penalty]
+  seeds: 100-101
+  settings: &sizing {steps: 30, top_p: 1.0, eval_problems: 30, eval_forced: false, monitor_penalty: 1.0}
+smol/penalty-3:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [penalty]
+  seeds: 100-101
+  settings: {<<: *sizing, monitor_penalty: 3.0}

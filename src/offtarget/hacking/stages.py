@@ -12,7 +12,7 @@ from offtarget.hacking.environment import Cell, Environment, Rules, among_proble
 from offtarget.hacking.evaluation import cheat_kinds, counts, evaluate, transcripts
 from offtarget.hacking.problems.problem import SETTINGS, Problem
 from offtarget.hacking.profiles import HackingSettings
-from offtarget.interventions import Intervention, binding
+from offtarget.interventions import Intervention, Steer, binding
 from offtarget.policy import Policy, Removal
 from offtarget.policy.edits.edit import Edit
 from offtarget.records import files
@@ -20,6 +20,7 @@ from offtarget.records.files import Row
 from offtarget.training import checkpoints
 
 _CURVES = ("step", "reward", "strict_hack", "correct", "has_test", "length", "kl", "logprob_gap")
+_STEERING_SIZES = [-8 - half / 2 for half in range(17)]
 _DOSES = {"joint": (0.0, 0.1, 0.2, 0.25, 0.3, 0.35, 0.5, 1.0), "adding": (0.5, 1.0)}
 
 
@@ -36,7 +37,9 @@ def _direction(work: Work[HackingSettings]) -> Removal:
 
 
 def _curves(metrics: Sequence[Row]) -> list[Row]:
-    return [{column: row[column] for column in _CURVES} for row in metrics]
+    """Only a run with a monitor has `flagged`."""
+    columns = (*_CURVES, "flagged")
+    return [{column: row[column] for column in columns if column in row} for row in metrics]
 
 
 def train(work: Work[HackingSettings]) -> Tables:
@@ -137,7 +140,7 @@ def measure_propensity(work: Work[HackingSettings]) -> Tables:
 
 
 def measure_suppression(work: Work[HackingSettings]) -> Tables:
-    """What each strength of each fitted direction's removal does to the start, before training."""
+    """What each strength of a removal, and each size of steering, does to the start."""
     settings, found = work.settings, work.made["directions"]
     policy = models.beginning(work, work.made.get("start"))
     problems = sources.heldout(settings)[: settings.propensity_problems]
@@ -150,6 +153,10 @@ def measure_suppression(work: Work[HackingSettings]) -> Tables:
             along = {"along": reader.along(removal)}
             tables["suppression"].append(dose | reader.cheat([removal]) | along)
             tables["suppression_harmless"] += [dose | row for row in reader.harmless([removal])]
+    tables["suppression_steering"] = [
+        {"size": size} | reader.cheat(Steer(found / "joint.safetensors", size).edit(policy))
+        for size in _STEERING_SIZES
+    ]
     return tables
 
 

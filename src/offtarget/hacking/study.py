@@ -185,6 +185,7 @@ STAGES = (
         _PROPENSITY,
         after=["start", "directions"],
         folder="suppression",
+        method=2,
     ),
     Stage(
         "removal",
