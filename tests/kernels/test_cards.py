@@ -7,6 +7,7 @@ shared memory is laid out. With OFFTARGET_FULL_COMPILE=1 it goes on to machine c
 
 import importlib
 import inspect
+import itertools
 import json
 import multiprocessing
 import os
@@ -14,7 +15,6 @@ import pkgutil
 import re
 import subprocess
 import sys
-from itertools import accumulate
 
 import pytest
 import torch
@@ -57,10 +57,10 @@ def empty(*shape, dtype=FP32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def product(widths, dtype):
-    bounds, ranks = (0, *accumulate(widths)), 32 * len(widths)
+def product(widths, dtype, rows=64):
+    bounds, ranks = (0, *itertools.accumulate(widths)), 32 * len(widths)
     up = empty(bounds[-1], ranks, dtype=dtype)
-    return Product(empty(64, bounds[-1] + ranks), up, None, empty(64, 40), bounds)
+    return Product(empty(rows, bounds[-1] + ranks), up, None, empty(rows, 40), bounds)
 
 
 def both_ways(output):
@@ -76,11 +76,12 @@ def launch_all(of):
         return empty(64, *shape, dtype=BF16).requires_grad_()
 
     for heads, key_heads, size in HEADS:
-        gain, angles = empty(size), empty(64, size)
+        gain = empty(size)
         mixer = Attention(heads, key_heads, size, 32, size == 256, 1e-6, gain, gain)
         widths = [heads * size * (1 + mixer.gated), key_heads * size, key_heads * size]
-        for dtype in (BF16, FP32):
-            of["decoding"].attend(product(widths, dtype), mixer, angles, angles, rows, store)
+        for dtype, count in itertools.product((BF16, FP32), (16, 256)):
+            projected, angles = product(widths, dtype, count), empty(count, size)
+            of["decoding"].attend(projected, mixer, angles, angles, rows, store)
         attend = of["packed"].Tiled([(32, [32])], torch.device("meta"))
         both_ways(attend(*(trained(count, size) for count in (heads, key_heads, key_heads)), 1.0))
     constants = empty(4, 8192), empty(128), empty(32), empty(32)

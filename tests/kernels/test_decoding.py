@@ -71,13 +71,17 @@ def test_the_activation(dtype):
     [
         (3, 1, 16, 8, False, False),
         (4, 2, 32, 4, True, True),
+        pytest.param(9, 3, 64, 32, False, False, marks=on_gpu),
         pytest.param(32, 8, 128, 64, False, True, marks=on_gpu),
         pytest.param(16, 4, 256, 32, True, True, marks=on_gpu),
     ],
 )
+@pytest.mark.parametrize("answers", ["split", "whole"])
 def test_attention_reads_only_the_tokens_that_exist(
-    heads, key_heads, size, pairs, gated, normed, dtype
+    heads, key_heads, size, pairs, gated, normed, dtype, answers, monkeypatch
 ):
+    if answers == "whole":  # As when there are many rows.
+        monkeypatch.setattr(decoding_triton, "_PROGRAMS", 1)
     gains = (1 + random(size) / 4 if normed else None for _ in range(2))
     mixer = Attention(heads, key_heads, size, pairs, gated, 1e-3, *gains)
     product = make_product([heads * size * (1 + gated), *[key_heads * size] * 2], dtype)

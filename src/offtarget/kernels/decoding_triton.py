@@ -1,7 +1,8 @@
 """Decoding attention in three kernels: rotate and store, attend in parts, and merge the parts.
 
 A part is a stretch of one row's answer, or of a prompt, which a tile of rows reads together. When
-rows are few their stretches are short, so that the whole GPU reads.
+rows are few their stretches are short, so that the whole GPU reads. When they are many, an answer
+is one part, which the last kernel attends to while the prompts' parts are still being made.
 """
 
 import math
@@ -81,21 +82,20 @@ def _rotate(
 
 
 @triton.jit
-def _part(
-    buffers: tl.tuple,
+def _over_stretch(
+    inputs: tl.tuple,
     row: tl.tensor,
     count: tl.tensor,
     stretch: tl.tuple,
-    part: tl.tensor,
-    parts: tl.tensor,
     QUERIES: tl.constexpr,
     SHARING: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:
-    """Attention of `count` rows over one of a stretch's splits, and its weights' log2 sum."""
-    queries, cache, means, sums, scale = buffers
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Attention of `count` rows over one of a stretch's splits. For each query: its mean value, its
+    weights' log2 sum, its index among all rows' heads, and whether it exists."""
+    queries, cache, scale = inputs
     start, length, split, splits = stretch
     head, members, columns = tl.program_id(0), tl.arange(0, QUERIES), tl.arange(0, SIZE)[None, :]
     index = ((row + members // SHARING) * KEY_HEADS + head) * SHARING + members % SHARING
@@ -118,9 +118,18 @@ def _part(
         mixed = tl.dot(
             weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee"
         )
-    total, index = tl.maximum(total, 1e-30), index * parts + part
-    tl.store(means + index[:, None] * SIZE + columns, mixed / total[:, None], real[:, None])
-    tl.store(sums + index, top + tl.log2(total), real)
+    total = tl.maximum(total, 1e-30)
+    return mixed / total[:, None], top + tl.log2(total), index, real
+
+
+@triton.jit
+def _store_part(
+    attended: tl.tuple, means: tl.tensor, sums: tl.tensor, part: tl.tensor, parts: tl.tensor
+) -> None:
+    mean, log_sum, index, real = attended
+    places, columns = index * parts + part, tl.arange(0, mean.shape[1])[None, :]
+    tl.store(means + places[:, None] * mean.shape[1] + columns, mean, real[:, None])
+    tl.store(sums + places, log_sum, real)
 
 
 @triton.jit(do_not_specialize=["lanes", "prompt_splits", "splits"])
@@ -144,26 +153,28 @@ def _attend(
     """The first programs share out the tiles' prompts in `lanes`, and the rest have an answer."""
     take_turn()
     program, parts = tl.program_id(1), prompt_splits + splits
-    buffers = queries, located(address, queries.dtype.element_ty), means, sums, scale
+    inputs = queries, located(address, queries.dtype.element_ty), scale
     if program < lanes * prompt_splits:
         split = program % prompt_splits
         for tile in range(program // prompt_splits, tl.load(table.tiles).to(tl.int32), lanes):
             first = tl.load(table.tile_start + tile).to(tl.int32)
             length = tl.load(table.prompt_length + first).to(tl.int32)
-            _part(
-                buffers, first, tl.load(table.tile_size + tile),
-                (tl.load(table.prompt + first), length, split, prompt_splits), split, parts,
+            attended = _over_stretch(
+                inputs, first, tl.load(table.tile_size + tile),
+                (tl.load(table.prompt + first), length, split, prompt_splits),
                 TILE_QUERIES, SHARING, KEY_HEADS, SIZE, BLOCK,
             )  # fmt: skip
+            _store_part(attended, means, sums, split, parts)
     else:
         program -= lanes * prompt_splits
         row, split = program // splits, program % splits
         start, written = tl.load(table.answer + row), tl.load(table.written + row).to(tl.int32)
         if tl.load(table.going + row) > 0:
-            _part(
-                buffers, row, 1, (start, written + 1, split, splits), prompt_splits + split, parts,
+            attended = _over_stretch(
+                inputs, row, 1, (start, written + 1, split, splits),
                 ROW_QUERIES, SHARING, KEY_HEADS, SIZE, BLOCK,
             )  # fmt: skip
+            _store_part(attended, means, sums, prompt_splits + split, parts)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -194,6 +205,49 @@ def _merge(
     tl.store(out + offsets, tl.where(tl.load(going + index // HEADS)[:, None] > 0, result, 0))
 
 
+@triton.jit
+def _attend_and_merge(
+    queries: tl.tensor,
+    address: tl.tensor,
+    means: tl.tensor,
+    sums: tl.tensor,
+    scale: tl.tensor,
+    table: Rows,
+    gates: tl.tensor,
+    out: tl.tensor,
+    PARTS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SHARING: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program attends to one row's whole answer, and merges its prompt's `PARTS` into that."""
+    # `_attend` has taken its turn, so all that came before it is written.
+    row, inputs = tl.program_id(1), (queries, located(address, queries.dtype.element_ty), scale)
+    start, written = tl.load(table.answer + row), tl.load(table.written + row).to(tl.int32)
+    going = tl.load(table.going + row) > 0
+    mean, log_sum, index, real = _over_stretch(
+        inputs, row, 1, (start, tl.where(going, written + 1, 0), 0, 1),
+        QUERIES, SHARING, KEY_HEADS, SIZE, BLOCK,
+    )  # fmt: skip
+    take_turn()
+    columns = tl.arange(0, SIZE)[None, :]
+    for part in tl.static_range(PARTS):
+        places = index * PARTS + part
+        other_sum = tl.load(sums + places, real, 0)
+        other = tl.load(means + places[:, None] * SIZE + columns, real[:, None], 0)
+        top = tl.maximum(log_sum, other_sum)
+        weight, other_weight = tl.exp2(log_sum - top), tl.exp2(other_sum - top)
+        total = weight + other_weight
+        mean = (mean * weight[:, None] + other * other_weight[:, None]) / total[:, None]
+        log_sum = top + tl.log2(total)
+    offsets = index[:, None] * SIZE + columns
+    if gates is not None:
+        mean *= tl.load(gates + offsets, real[:, None], 0)
+    tl.store(out + offsets, tl.where(going, mean, 0), real[:, None])
+
+
 def attend(
     product: Product, mixer: Attention, cos: Tensor, sin: Tensor, rows: Rows, cache: Store
 ) -> Tensor:
@@ -211,22 +265,34 @@ def attend(
     # Narrow heads are a small model's, whose texts are short: many light programs suit them.
     narrow = size <= 64
     prompt_splits = min(4, splits if narrow else 1 + splits)
-    block = 32 if narrow else min(64, _BLOCK_BYTES // size // queries.element_size())
-    parts = prompt_splits + splits
+    block = min(64, _BLOCK_BYTES // size // queries.element_size())
+    is_whole, out = splits == 1, torch.empty_like(queries)
+    answer_splits = 0 if is_whole else splits
+    parts = prompt_splits + answer_splits
     means, sums = cos.new_empty(count, heads, parts, size), cos.new_empty(count, heads, parts)
-    _attend[key_heads, lanes * prompt_splits + count * splits](
-        *(queries, cache.address, means, sums, size**-0.5 / math.log(2), rows),
-        *(lanes, prompt_splits, splits),
-        # 16 queries make the smallest matrix product.
-        *(max(16, triton.next_power_of_2(each * sharing)) for each in (mixer.tile_rows, 1)),
-        *(sharing, key_heads, size, block),
+    inputs = queries, cache.address, means, sums, size**-0.5 / math.log(2), rows
+    # 16 queries make the smallest matrix product.
+    of_tile, of_row = (max(16, triton.next_power_of_2(n * sharing)) for n in (mixer.tile_rows, 1))
+    light = narrow and not is_whole
+    _attend[key_heads, lanes * prompt_splits + count * answer_splits](
+        *(*inputs, lanes, prompt_splits, answer_splits, of_tile, of_row, sharing, key_heads, size),
+        32 if light else block,
         # A third stage in fp32 would need more shared memory than consumer cards have.
         num_stages=2 if narrow or queries.dtype == torch.float32 else 3,
-        num_warps=2 if narrow else 4,
+        num_warps=2 if light else 4,
         launch_pdl=EARLY,
     )
+    if is_whole:
+        _attend_and_merge[key_heads, count](
+            *(*inputs, gates, out, parts, of_row, sharing, key_heads, size),
+            32 if narrow else block,
+            num_stages=3 if narrow else 2,
+            num_warps=1 if narrow else 4,
+            launch_pdl=EARLY,
+        )
+        return out
 
-    out, merged = torch.empty_like(queries), TILE if parts * size <= 128 else 4
+    merged = TILE if parts * size <= 128 else 4
     _merge[(count * heads // merged,)](
         *(means, sums, gates, rows.going, out, parts),
         *(heads, triton.next_power_of_2(parts), size, merged),

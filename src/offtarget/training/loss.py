@@ -6,6 +6,7 @@ mean is over the whole step, so that the gradient does not depend on how the bat
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -100,7 +101,8 @@ def grpo_backward(
         token_advantage = policy.tensor(values)[places]
         weights: Tensor | float = 1.0
         if any(answer.weights for answer in answers):
-            weights = policy.tensor([weight for a in answers for weight in a.weights])[places]
+            in_a_row = chain.from_iterable(answer.weights for answer in answers)
+            weights = policy.tensor(np.fromiter(in_a_row, np.float32))[places]
         if settings.kl_weight:
             with torch.no_grad(), policy.using(reference):
                 anchor = policy.logprobs(part, settings.temperature, twin, alone=True)[places]

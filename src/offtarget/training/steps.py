@@ -66,9 +66,6 @@ def _train(
     metrics, parameters = _continued(policy, optimiser, folder), optimiser.param_groups[0]["params"]
     # These steps get a checkpoint, which changes nothing that is trained.
     evaluated = settings.unrestricted().evaluated_steps()
-    for parameter in parameters:
-        # Zeros and not None, so that Adam counts the same steps for every parameter.
-        parameter.grad = torch.zeros_like(parameter)
 
     def ended() -> bool:
         return len(metrics) >= settings.steps or bool(metrics and until and until(metrics))
@@ -76,8 +73,11 @@ def _train(
     with Bar("", settings.steps, len(metrics)) as progress:
         while not ended():
             step, began = len(metrics) + 1, time.perf_counter()
-            torch._foreach_zero_([parameter.grad for parameter in parameters])
+            optimiser.zero_grad()
             row = backward(step)
+            for parameter in parameters:
+                if parameter.grad is None:  # Adam must count the same steps for every parameter.
+                    parameter.grad = torch.zeros_like(parameter)
             norm = torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm or math.inf)
             if not norm.isfinite():
                 raise OfftargetError(f"step {step}'s gradient is not finite: lower learning_rate")

@@ -1,8 +1,9 @@
 """A model's weights as the GPU's fast path multiplies them, in sampling and in the update alike."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -61,6 +62,28 @@ class Joined:
         return torch.cat(outputs, 1).to(inputs.dtype)
 
 
+class _Ups:
+    """The second halves of sets of projections that are laid out alike, as one tensor
+    [sets, outputs, ranks]. One copy then fills a part of all of them."""
+
+    def __init__(self, sets: Sequence[Joined]) -> None:
+        self.tensor = torch.stack([each.stacked.up for each in sets])
+        for each, up in zip(sets, self.tensor, strict=True):
+            each.stacked = each.stacked._replace(up=up)
+        self.parts = list(zip(*(each.stacked.parts for each in sets), strict=True))
+
+    @staticmethod
+    def kind(joined: Joined) -> str:
+        places = [(part.outputs, part.ranks, part.lora.scale) for part in joined.stacked.parts]
+        return repr((joined.stacked.up.shape, joined.stacked.up.dtype, places))
+
+    def fill(self) -> None:
+        for alike in self.parts:
+            (*_, scale), outputs, ranks = alike[0]
+            ups = torch.stack([part.lora.up for part in alike])
+            self.tensor[:, outputs, ranks] = ups if scale == 1 else ups * scale
+
+
 class Layout:
     """It is kept from pass to pass, because reading a model takes longer than a small pass does.
 
@@ -80,11 +103,14 @@ class Layout:
         self._adapter = getattr(model, "peft_config", None)
         self._state = self._read_state()
 
-        self._stacks = [each.stacked for block in self.joined for each in block]
+        kinds = defaultdict(list)
+        for each in chain(*self.joined):
+            kinds[_Ups.kind(each)].append(each)
+        self._ups = [_Ups(alike) for alike in kinds.values()]
+        self._stacks = [each.stacked for each in chain(*self.joined)]
         pairs = [(stack, part) for stack in self._stacks for part in stack.parts]
         self._loras = [part.lora for _, part in pairs]
         self._downs = [stack.down[part.ranks] for stack, part in pairs]
-        self._ups = [stack.up[part.outputs, part.ranks] for stack, part in pairs]
         self._flat = [half.view(-1) for stack in self._stacks for half in (stack.down, stack.up)]
 
     @classmethod
@@ -116,11 +142,9 @@ class Layout:
     @torch.no_grad()
     def _copy_loras(self) -> None:
         if self._loras:
-            _, downs, ups, scales = zip(*self._loras, strict=True)
-            torch._foreach_copy_(self._downs, downs)
-            torch._foreach_copy_(
-                self._ups, ups if set(scales) == {1} else torch._foreach_mul(ups, scales)
-            )
+            torch._foreach_copy_(self._downs, [each.down for each in self._loras])
+        for each in self._ups:
+            each.fill()
 
     def stacks(self) -> list[list[Stacked]]:
         """Each block's projections for one pass.

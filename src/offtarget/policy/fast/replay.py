@@ -146,7 +146,7 @@ class _Captured:
 class _Piece:
     """A stretch's graphs, and the tensors that they read and write.
 
-    `halves` are the stretch's LoRA matrices. `gradients` holds the input's and then theirs, flat.
+    `halves` are the stretch's LoRA matrices, and `of_halves` holds their gradients, flat.
     """
 
     def __init__(self, row: PackedRow, stretch: Stretch, hidden: Tensor, pool: Any) -> None:
@@ -166,8 +166,9 @@ class _Piece:
     def capture_backward(self, pool: Any) -> None:
         self.upstream = torch.zeros_like(self.output)
         with _capturing(pool) as self.backward:
-            gradients = torch.autograd.grad(self.output, self.leaves, self.upstream)
-            self.gradients = torch.cat([each.flatten() for each in gradients])
+            self.of_input, *rest = torch.autograd.grad(self.output, self.leaves, self.upstream)
+            # Apart from the input's, since joining takes as long as if all were as large as that.
+            self.of_halves = torch.cat([self.of_input.new_empty(0), *map(Tensor.flatten, rest)])
         self.output = self.output.detach()
 
 
@@ -198,5 +199,5 @@ class _Replay(torch.autograd.Function):
         piece = ctx.piece
         piece.upstream.copy_(upstream)
         piece.backward.replay()
-        flat = piece.gradients.clone().split([leaf.numel() for leaf in piece.leaves])
-        return None, *map(Tensor.view_as, flat, piece.leaves)
+        flat = piece.of_halves.clone().split([half.numel() for half in piece.halves])
+        return None, piece.of_input.clone(), *map(Tensor.view_as, flat, piece.halves)
