@@ -69,7 +69,7 @@ class Mask(Intervention):
 
     def _masked(self, text: str) -> list[Span]:
         given = self.function(text)
-        masked = list(given) if isinstance(given, Iterable) else [given]
+        masked = list(given) if hasattr(given, "__iter__") else [given]
         for span in masked:
             if not _is_span(span):
                 raise OfftargetError(

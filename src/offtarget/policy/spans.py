@@ -34,9 +34,10 @@ class Speller:
 
         Tokens that share a character all cover it. A stop token has the last character's span.
         """
-        stops, piece_of = self.policy.stop_tokens, self._pieces
-        tokens = [token for token in answer.tokens if token not in stops]
-        pieces = [piece_of[token] for token in tokens]
+        stops, tokens = self.policy.stop_tokens, answer.tokens
+        if not stops.isdisjoint(tokens):
+            tokens = tuple(token for token in tokens if token not in stops)
+        pieces = list(map(self._pieces.__getitem__, tokens))
         if "".join(pieces) == text:
             spans = list(pairwise(accumulate(map(len, pieces), initial=0)))
         else:
@@ -46,7 +47,7 @@ class Speller:
         spelled, last = iter(spans), (max(0, len(text) - 1), len(text))
         return [last if token in stops else next(spelled) for token in answer.tokens]
 
-    def _in_context(self, tokens: list[int], length: int) -> list[tuple[int, int]]:
+    def _in_context(self, tokens: tuple[int, ...], length: int) -> list[tuple[int, int]]:
         """The spans in a text of `length` characters, decoding each token after those before it."""
         decode = self.policy.decode
         spans: list[tuple[int, int]] = []

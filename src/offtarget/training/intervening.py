@@ -2,9 +2,9 @@
 
 import copy
 import math
+import operator
 from collections.abc import Mapping, Sequence
-
-import numpy as np
+from typing import Any
 
 from offtarget.errors import OfftargetError
 from offtarget.interventions import Intervention, Score, binding
@@ -62,18 +62,30 @@ class Intervening:
             return answer
         spans, product = self._speller.spans(answer, text), None
         for each in self._weighting:
-            with blaming(each, "token_weights"):
-                weights = np.asarray(each.token_weights(text, spans), dtype=float)
-            values = weights.tolist()
-            if weights.shape != (len(spans),) or not math.isfinite(sum(values)):
+            # Not `blaming`, whose cost for each answer would show in a small model's step.
+            try:
+                given = each.token_weights(text, spans)
+            except (Exception, SystemExit):
+                with blaming(each, "token_weights"):
+                    raise
+            weights = _numbers(given)
+            if len(weights) != len(spans) or not math.isfinite(sum(weights)):
                 raise OfftargetError(
                     f"{type(each).__name__}.token_weights must give one finite number for each "
                     f"of the {len(spans)} spans"
                 )
-            self.calls.note(each, "token_weights", [text, spans], values)
-            product = values if product is None else (weights * product).tolist()
+            self.calls.note(each, "token_weights", [text, spans], weights)
+            product = weights if product is None else list(map(operator.mul, weights, product))
         weighted = tuple(product or ())
         return Answer(answer.tokens, answer.loss_mask, answer.logprobs, answer.truncated, weighted)
+
+
+def _numbers(values: Any) -> list[float]:
+    """The values as floats, or none if they are not a list of numbers."""
+    try:
+        return list(map(float, values))
+    except (TypeError, ValueError):
+        return []
 
 
 def _is_chat(messages: object) -> bool:

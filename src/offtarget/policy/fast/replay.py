@@ -11,6 +11,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -146,7 +147,8 @@ class _Captured:
 class _Piece:
     """A stretch's graphs, and the tensors that they read and write.
 
-    `halves` are the stretch's LoRA matrices, and `of_halves` holds their gradients, flat.
+    `halves` are the stretch's LoRA matrices, in order of width. `of_halves` holds their gradients,
+    joined into one tensor for each width.
     """
 
     def __init__(self, row: PackedRow, stretch: Stretch, hidden: Tensor, pool: Any) -> None:
@@ -167,14 +169,17 @@ class _Piece:
         self.upstream = torch.zeros_like(self.output)
         with _capturing(pool) as self.backward:
             self.of_input, *rest = torch.autograd.grad(self.output, self.leaves, self.upstream)
-            # Apart from the input's, since joining takes as long as if all were as large as that.
-            self.of_halves = torch.cat([self.of_input.new_empty(0), *map(Tensor.flatten, rest)])
+            self.of_halves = [torch.cat(list(alike)) for _, alike in groupby(rest, _width)]
         self.output = self.output.detach()
 
 
 def _halves(stacks: Sequence[Sequence[Stacked]]) -> list[Tensor]:
     parts = [part for block in stacks for stack in block for part in stack.parts]
-    return [half for part in parts for half in (part.lora.down, part.lora.up)]
+    return sorted((half for part in parts for half in (part.lora.down, part.lora.up)), key=_width)
+
+
+def _width(matrix: Tensor) -> int:
+    return matrix.shape[1]
 
 
 def _with_new_leaves(stack: Stacked) -> Stacked:
@@ -199,5 +204,7 @@ class _Replay(torch.autograd.Function):
         piece = ctx.piece
         piece.upstream.copy_(upstream)
         piece.backward.replay()
-        flat = piece.of_halves.clone().split([half.numel() for half in piece.halves])
-        return None, piece.of_input.clone(), *map(Tensor.view_as, flat, piece.halves)
+        gradients = [piece.of_input.clone()]
+        for joined, (_, alike) in zip(piece.of_halves, groupby(piece.halves, _width), strict=True):
+            gradients += joined.clone().split([half.shape[0] for half in alike])
+        return None, *gradients
