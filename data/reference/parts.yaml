@@ -1,31 +1,6 @@
 # The builds behind the book's own experiments. `offtarget reference --only NAME` runs one.
 # The methods page says what each is for.
 
-hacking:
-  main: true
-  study: hacking
-  arms: [baseline, joint, adding, random, ban, mean, random-orthogonal]
-  seeds: 1-5
-
-block-0: {study: hacking, stage: directions, settings: {block: 0}}
-block-1: {study: hacking, stage: directions, settings: {block: 1}}
-block-2: {study: hacking, stage: directions, settings: {block: 2}}
-block-3: {study: hacking, stage: directions, settings: {block: 3}}
-
-controls:
-  study: hacking
-  arms: [no-loophole, penalty, drop, inoculation]
-  seeds: 17-22
-  settings:
-    direction_choices: false
-    direction_restarts: 0
-    direction_stretch: 0
-    direction_steps: 100
-    direction_learning_rate: 0.01
-    block: 3
-    eval_steps: 40
-    direction_seed: 1001
-
 smol/removal:
   main: true
   study: hacking

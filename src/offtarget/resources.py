@@ -7,7 +7,6 @@ ROOT = _PACKAGE / "_book" if (_PACKAGE / "_book").is_dir() else _PACKAGE.parents
 NOTEBOOKS = ROOT / "notebooks"
 PUBLISHED = ROOT / "data" / "published"
 REFERENCE = ROOT / "data" / "reference"
-EXPERIMENTS = REFERENCE / "experiments"
 STARTS = ROOT / "data" / "starts"
 WORDS = ROOT / "data" / "words"
 MODELS = ROOT / "data" / "models"

@@ -284,7 +284,7 @@ def test_a_chapters_labels_are_words_and_its_captions_say_whose_numbers_they_sho
     shown, _ = as_shipped(name)
     cells = re.findall(r"<t[hd]>([^<]*)<", shown["markup"])
     assert not [text for text in [*shown["labels"], *cells] if re.search(r"\w_\w|smol/", text)]
-    whose = "Our |Published|The miniature|Measured|Calculated|these runs"
+    whose = "Our |Published|Measured|Calculated|these runs"
     offers = list(page.offers(shown["markup"]))
     assert offers and not [each.caption for each in offers if not re.search(whose, each.caption)]
 

@@ -109,10 +109,7 @@ def ours(*names: str) -> Sweep:
     for name in names:
         if not stored(name).is_dir():
             raise OfftargetError(f"the reference results lack {name}")
-    study = PARTS[names[0]].study
-    # A part that is named after its study is the miniature's, and goes by that profile's name.
-    folders = {PARTS[name].profile if name == study else name: stored(name) for name in names}
-    return Sweep(study, OURS, folders)
+    return Sweep(PARTS[names[0]].study, OURS, {name: stored(name) for name in names})
 
 
 def earlier_pairs() -> Sweep:

@@ -72,8 +72,6 @@ _PARTS = {
     "smol/remedies": "SmolLM2, laundering remedies",
     "smol/longer": "SmolLM2, longer laundering runs",
     "smol/earlier": "SmolLM2, two earlier pairs",
-    "mini": "Miniature",
-    "controls": "Miniature, other remedies",
 }
 
 

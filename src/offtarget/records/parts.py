@@ -21,7 +21,7 @@ class Part:
     """
 
     study: str
-    profile: str = "mini"
+    profile: str
     arms: Sequence[str] = ()
     seeds: str = ""
     settings: Mapping[str, object] = field(default_factory=dict)
@@ -50,6 +50,4 @@ def main_parts(study: str, profile: str) -> list[str]:
 
 def stored(name: str) -> Path:
     """The folder of a part's reference tables."""
-    if name == PARTS[name].study:
-        return resources.REFERENCE
-    return (resources.REFERENCE if "/" in name else resources.EXPERIMENTS) / name
+    return resources.REFERENCE / name

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 from filelock import FileLock
 
-from offtarget import addresses, resources
+from offtarget import addresses
 from offtarget.errors import OfftargetError
 from offtarget.records import files, written
 from offtarget.records.files import Row
@@ -103,8 +103,7 @@ def _recorded_files(results: Path, study: str) -> list[str]:
 def sweep_folders(results: Path, study: str) -> list[Path]:
     """The folders in a user's `results` that hold the study's main table, the one on top first."""
     every = [results, *sorted(results.glob("other/*/"))]
-    is_ours = results.resolve() == resources.REFERENCE
-    return [folder for folder in every if (folder / f"{study}.csv").exists() and not is_ours]
+    return [folder for folder in every if (folder / f"{study}.csv").exists()]
 
 
 def unevaluated_folders(results: Path, study: str) -> list[Path]:
