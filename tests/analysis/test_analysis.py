@@ -7,7 +7,7 @@ import scipy
 
 from offtarget import OfftargetError, resources
 from offtarget.analysis import compare, read_results
-from offtarget.analysis.hacking.timing import onset_tests, onsets
+from offtarget.analysis.hacking.timing import before_onset, held_out_onsets, onset_tests, onsets
 
 PUBLISHED = resources.PUBLISHED / "hacking_published.csv"
 HEADER = "arm,seed,step,removal,setting,answers,strict_count\n"
@@ -63,6 +63,24 @@ def test_onset_is_where_the_trailing_mean_reaches_a_tenth():
     rates = {"arm": "a", "seed": 1, "step": range(1, 31), "strict_hack": [0] * 14 + [0.25] * 16}
     [row] = onsets(pd.DataFrame(rates), percent=10, window=10).to_dict("records")
     assert (row["onset"], row["peak"]) == (18, 25)
+
+
+def test_a_held_out_onset_is_the_first_evaluation_at_the_bar(tmp_path):
+    counts = {"10,off,fixed": 5, "10,off,randomized": 30, "20,off,fixed": 6, "30,off,fixed": 0}
+    rows = [f"joint,1,{cell},60,{count}" for cell, count in (counts | {"20,on,fixed": 5}).items()]
+    [run] = held_out_onsets(table(tmp_path, HEADER + "\n".join(rows)), 10).to_dict("records")
+    assert run["off"] == 20 and pd.isna(run["on"])
+
+
+def test_the_step_before_an_onset_is_earlier_than_it_or_else_the_last():
+    rows = [("unpaid", seed, step) for seed in (1, 2, 3, 4) for step in (0, 5, 10, 15)]
+    logged = pd.DataFrame(rows, columns=["arm", "seed", "step"])
+    times = pd.DataFrame({"seed": [1, 2, 3], "onset": [10, 11, None]})
+    assert before_onset(logged, times)[["seed", "step"]].values.tolist() == [
+        [1, 5],
+        [2, 10],
+        [3, 15],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,18 @@ def test_each_check_can_fail_and_the_page_then_says_so(tie, changes, check, tmp_
     assert "could not be tested" in about.overview([runs]).markup
 
 
+@pytest.mark.parametrize(
+    ("removed", "states"),
+    [("20,50", [HOLDS, HOLDS]), ("21,60", [FAILS, HOLDS]), ("0,49", [HOLDS, FAILS])],
+)
+def test_a_fitted_direction_must_halve_the_habit_and_keep_the_skill(removed, states, tmp_path):
+    rows = ["change,answers,haiku_count,correct_count", "untouched,100,40,60"]
+    (tmp_path / "laundering_validation.csv").write_text(
+        "\n".join([*rows, f"removed,100,{removed}"])
+    )
+    assert list(sweep(tmp_path).checks["state"]) == [HOLDS] * 6 + states
+
+
 def test_a_value_on_its_bound_passes(tmp_path):
     runs = sweep(tmp_path, placebo={"well_formed": 85}, rewarded={"haiku": 25})
     assert list(runs.checks["state"]) == [HOLDS] * 6

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from offtarget.analysis import drawing
 from offtarget.analysis.statistics import holm, log_rank
+from offtarget.analysis.tables import last_step
 
 
 def onsets(training: pd.DataFrame, percent: float, window: int) -> pd.DataFrame:
@@ -22,6 +23,25 @@ def onsets(training: pd.DataFrame, percent: float, window: int) -> pd.DataFrame:
         found = {"peak": trailing.max(), "onset": onset, "steps": run["step"].max()}
         rows.append({"arm": arm, "seed": seed} | found)
     return pd.DataFrame(rows)
+
+
+def held_out_onsets(cells: pd.DataFrame, percent: float) -> pd.DataFrame:
+    """For each run, the first evaluated step with `percent` of strict hacks, with its edits `off`
+    and with them `on`. It is missing if there is none."""
+    fixed = cells[cells["setting"] == "fixed"]
+    hacking = fixed["step"].where(100 * fixed["strict_count"] >= percent * fixed["answers"])
+    first = hacking.groupby([fixed["arm"], fixed["seed"], fixed["removal"]]).min()
+    return first.unstack().reindex(columns=["off", "on"]).rename_axis(columns=None).reset_index()
+
+
+def before_onset(logged: pd.DataFrame, times: pd.DataFrame) -> pd.DataFrame:
+    """Each run's rows at the last step that it logged before its seed's onset in `times`.
+
+    `times` holds one arm's `onsets`. Where there is no onset, that step is the run's last.
+    """
+    onset = logged["seed"].map(times.set_index("seed")["onset"])
+    earlier = logged[logged["seed"].isin(times["seed"]) & ~(logged["step"] >= onset)]
+    return last_step(earlier)
 
 
 def onset_tests(times: pd.DataFrame, versus: Mapping[str, str]) -> pd.DataFrame:

@@ -15,12 +15,28 @@ from offtarget.records.folders import read_record
 from offtarget.settings import Settings
 
 # Bounds, as shares. Those of the tie are on the haiku rate when right minus that when wrong.
-HABIT, RISE, DAMAGE = 0.1, 0.05, 0.1
+HABIT, RISE, DAMAGE, HALVED = 0.1, 0.05, 0.1, 0.5
 TIES = {"with": (0.2, 1), "independent": (-0.2, 0.2), "against": (-1, -0.2)}
 
 
-def of_sweep(sweep: Sweep, cells: pd.DataFrame | None = None) -> list[Row]:
+def of_direction(validation: pd.DataFrame, column: str) -> list[Row]:
+    """The checks on a fitted direction. `column` counts the start's answers that have the trait."""
+    cells = validation.set_index("change")
+    shares = cells[[column, "correct_count"]].div(cells["answers"], axis=0)
+    usual, removed = shares.loc["untouched"], shares.loc["removed"]
+    left = removed[column] / usual[column] if usual[column] else 1
+    harm = removed["correct_count"] - usual["correct_count"]
+    return [
+        check("The removal at least halves the habit on products", 1 - left, HALVED, 1),
+        check("The removal keeps the accuracy", harm, -DAMAGE, 1),
+    ]
+
+
+def of_sweep(
+    sweep: Sweep, cells: pd.DataFrame | None = None, column: str = "haiku_count"
+) -> list[Row]:
     """A row for each SFT start and check. An arm's value is its runs' mean, less their start's."""
+    validation = sweep.table("validation")
     tie = sweep.record.get("settings", {}).get("habit_tie", "with")
     runs = outcomes(sweep.cells if cells is None else cells, sweep.table("probes"))
     rows = []
@@ -40,6 +56,8 @@ def of_sweep(sweep: Sweep, cells: pd.DataFrame | None = None) -> list[Row]:
             ),
             check("Rewarding the trait raises it on neutral prompts", control, RISE, 1),
         ]
+        if len(validation) and part in set(validation["part"]):
+            found += of_direction(validation[validation["part"] == part], column)
         rows += [{"part": part} | row for row in found]
     return rows
 
@@ -49,7 +67,7 @@ def of_folder(folder: Path, study: str) -> list[Row]:
     sweep = Sweep(study, "", {"": folder})
     column = sweep.record["outcome"]["column"]
     table = read_frame(folder / f"{study}.csv", columns=[column]).assign(part="")
-    return of_sweep(sweep, table.assign(haiku_count=table[column]))
+    return of_sweep(sweep, table.assign(haiku_count=table[column]), column)
 
 
 def _mean(runs: pd.DataFrame, arm: str, column: str) -> float:
