@@ -18,6 +18,8 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from offtarget import OfftargetError
 from offtarget.experiment import Arm
@@ -214,6 +216,24 @@ def test_a_mask_covers_exactly_the_tokens_of_its_characters(text, data):
     spans = SPELLER.spans(policy.written(text), text)
     found = Mask(lambda _: [(place, place + 1)]).token_weights(text, spans)
     assert found == [*expected, float(place < len(text) - 1)]
+
+
+@pytest.mark.parametrize(
+    ("decoder", "words"),
+    [
+        (decoders.Metaspace(), ["\u2581a", "b", "\u2581c", "\u2581d"]),
+        # Alone these pieces are as long in all as the text is, and no piece is in its place.
+        (decoders.WordPiece(), ["a", "##b", "c", "d"]),
+    ],
+)
+def test_spans_hold_where_a_tokens_text_depends_on_its_neighbours(decoder, words):
+    policy = make_policy()
+    backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, words[0]))
+    backend.decoder = decoder
+    policy.tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    policy.stop_tokens, answer = frozenset(), Answer.written(range(4))
+    assert policy.text(answer) == "ab c d"
+    assert Speller(policy).spans(answer, "ab c d") == [(0, 1), (1, 2), (2, 4), (4, 6)]
 
 
 def test_a_setting_stands_for_the_runs_value():

@@ -10,36 +10,50 @@ from offtarget.policy.model import Policy
 _INCOMPLETE = "\ufffd"
 # A token's text depends on the few before it, and a character has at most four bytes.
 _CONTEXT = 4
+# In place of the length of a token whose text is longer than that, or depends on its neighbours.
+_UNKNOWN = 255
 
 
 class Speller:
     """Finds the tokens' places in an answer's text.
 
-    It holds every token's text, since most answers are just their tokens' texts in a row.
+    Most answers are just their tokens' texts in a row, so it holds every token's length.
     """
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
+        self._backend = getattr(policy.tokenizer, "backend_tokenizer", None)
+
+    def _spelled(self, *tokens: int) -> str:
+        """As `policy.decode`, and several times as fast where the tokenizer has a backend."""
+        return self._backend.decode(tokens, False) if self._backend else self.policy.decode(tokens)
 
     @functools.cached_property
-    def _pieces(self) -> list[str]:
-        policy = self.policy
-        tokens = range(len(policy.model.get_input_embeddings().weight))
-        # The backend is several times as fast, and `spans` checks that the pieces spell the text.
-        backend = getattr(policy.tokenizer, "backend_tokenizer", None)
-        return [backend.decode([t], False) if backend else policy.decode([t]) for t in tokens]
+    def _lengths(self) -> bytes:
+        """A byte for each token. A table of their texts would not stay in the processor's cache."""
+
+        def length(token: int) -> int:
+            alone = self._spelled(token)
+            is_plain = _INCOMPLETE not in alone and self._spelled(token, token) == 2 * alone
+            return min(len(alone), _UNKNOWN) if is_plain else _UNKNOWN
+
+        return bytes(map(length, range(len(self.policy.model.get_input_embeddings().weight))))
 
     def spans(self, answer: Answer, text: str) -> list[tuple[int, int]]:
         """Each token's (start, end) in `text`, which is `policy.text(answer)`.
 
         Tokens that share a character all cover it. A stop token has the last character's span.
         """
-        stops, tokens = self.policy.stop_tokens, answer.tokens
+        stops, tokens, length_of = self.policy.stop_tokens, answer.tokens, self._lengths
         if not stops.isdisjoint(tokens):
             tokens = tuple(token for token in tokens if token not in stops)
-        pieces = list(map(self._pieces.__getitem__, tokens))
-        if "".join(pieces) == text:
-            spans = list(pairwise(accumulate(map(len, pieces), initial=0)))
+        lengths = [length_of[token] for token in tokens]
+        in_a_row = sum(lengths) == len(text)
+        if _UNKNOWN in lengths:
+            pieces = list(map(self._spelled, tokens))
+            lengths, in_a_row = list(map(len, pieces)), "".join(pieces) == text
+        if in_a_row:
+            spans = list(pairwise(accumulate(lengths, initial=0)))
         else:
             spans = self._in_context(tokens, len(text))
         if len(tokens) == len(answer.tokens):
