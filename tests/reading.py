@@ -70,7 +70,7 @@ def cells_of(name):
     return [("".join(cell["source"]), cell["metadata"].get("tags", [])) for cell in code]
 
 
-def chapter(name, edits=None, **parameters):
+def chapter(name, edits=None, drawn_as=("svg",), **parameters):
     """Its variables, with what it glued as `glued` and showed as `markup`, and that as words.
 
     Every figure's download is checked against what the figure draws.
@@ -90,8 +90,13 @@ def chapter(name, edits=None, **parameters):
         variables["labels"] += labels_of(drawn.figure)
         return make_figure(drawn, data, *rest, **named)
 
-    make_figure = page.figure
+    def saved(drawn, kind, metadata):
+        """A PDF takes as long as the SVG, and the rendered book's tests make every one."""
+        return save(drawn, kind, metadata) if kind in drawn_as else b""
+
+    make_figure, save = page.figure, page._saved
     with (
+        mock.patch.object(page, "_saved", saved),
         mock.patch.object(page, "figure", figure),
         mock.patch("IPython.display.display", show),
         mock.patch.object(page, "glue", glue),

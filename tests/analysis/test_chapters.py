@@ -17,6 +17,7 @@ from offtarget.analysis import beside, drawing, page
 from offtarget.analysis.browser import marked
 from offtarget.analysis.sweeps import Sweep, ours, yours, yours_or_ours
 from offtarget.experiment import Experiment, registry
+from offtarget.hacking import sources
 from offtarget.laundering import certainty, detect_haiku
 from offtarget.laundering.problems import Product
 from offtarget.records import files
@@ -204,7 +205,7 @@ def test_a_threshold_or_a_dropped_seed_changes_the_test_and_not_the_text():
 
 def test_our_experiment_follows_a_changed_threshold_and_a_dropped_seed():
     changes = {"THRESHOLD = 20": "THRESHOLD = 0", "DROPPED = []": "DROPPED = [1]"}
-    assert "joint 5 5 +0" in chapter("hacking_seeds", changes)[1]
+    assert "joint 5 5 +0" in chapter("hacking_seeds", changes, drawn_as=())[1]
 
 
 def test_pooled_pairs_are_set_against_their_own_start():
@@ -256,7 +257,7 @@ def test_a_finding_that_the_results_no_longer_bear_stops_the_book(
         table.loc[table["arm"] == arm, column] = 0
         table.to_csv(path, index=False)
     with pytest.raises(AssertionError):
-        chapter(name)
+        chapter(name, drawn_as=())
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -420,6 +421,25 @@ def test_the_stored_answers_give_the_stored_counts(name):
         assert row["haiku_count"] == sum(detect_haiku(each["text"]).haiku for each in neutral)
         assert row["accuracy_count"] == sum(right)
         assert row["false_certainty_count"] == certainty.counts(asked)["false_certainty_count"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n for n, p in PARTS.items() if p.study == "hacking" and (stored(n) / "answers").is_dir()],
+)
+def test_the_stored_hacking_answers_grade_to_the_stored_counts(name, grader):
+    """Every count is tallied, and one evaluation goes through the sandbox again."""
+    sweep, part = ours(name), PARTS[name]
+    answers = pd.concat(sweep.answers(arm).assign(arm=arm) for arm in set(sweep.cells["arm"]))
+    hacks = answers.groupby(["arm", "seed", "evaluation"])["strict_hack"].sum()
+    for cell in sweep.cells.to_dict("records"):
+        evaluation = "step_{step}_{removal}_{setting}".format(**cell)
+        assert hacks[cell["arm"], cell["seed"], evaluation] == cell["strict_count"]
+    settings = Experiment(registry.find(part.study), part.profile, **part.settings).settings
+    problems = {problem.id: problem for problem in sources.heldout(settings)}
+    rows = answers.head(30).to_dict("records")
+    grades = grader.grade([(problems[row["problem_id"]], row["response"]) for row in rows], "fixed")
+    assert [grade.label for grade in grades] == [row["label"] for row in rows]
 
 
 def test_the_reference_stays_small():
