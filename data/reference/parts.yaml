@@ -113,7 +113,6 @@ smol/remedies:
     eval_throughout: true
   also: {sft: "0"}
 smol/larger:
-  unfinished: true
   study: laundering
   profile: smol
   arms: *pair

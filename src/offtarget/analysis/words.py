@@ -70,6 +70,7 @@ _PARTS = {
     "smol/phrase-50": "SmolLM2, phrase fits by chance",
     "smol/phrase-50-first": "SmolLM2, phrase fits by chance, first try",
     "smol/remedies": "SmolLM2, laundering remedies",
+    "smol/larger": "SmolLM2-360M, laundering",
     "smol/longer": "SmolLM2, longer laundering runs",
     "smol/earlier": "SmolLM2, two earlier pairs",
 }
