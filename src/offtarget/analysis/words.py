@@ -64,7 +64,7 @@ _PARTS = {
     "smol/with-2": "SmolLM2, second start",
     "smol/independent": "SmolLM2, haiku with no tie",
     "smol/against": "SmolLM2, haiku with wrong answers",
-    "smol/tokens": "SmolLM2, which tokens",
+    "smol/tokens": "SmolLM2, first start, ten steps",
     "smol/phrase-75": "SmolLM2, phrase fits 3 times in 4",
     "smol/phrase-75-first": "SmolLM2, phrase fits 3 times in 4, first try",
     "smol/phrase-50": "SmolLM2, phrase fits by chance",
