@@ -68,7 +68,7 @@ class Mask(Intervention):
         return weights
 
     def _masked(self, text: str) -> list[Span]:
-        given = self.function(text)
+        given: Any = self.function(text)
         masked = list(given) if hasattr(given, "__iter__") else [given]
         for span in masked:
             if not _is_span(span):
