@@ -202,3 +202,10 @@ smol/penalty-3:
   arms: [penalty]
   seeds: 100-101
   settings: {<<: *sizing, monitor_penalty: 3.0}
+smol/hacking-remedies:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [adding, random, steering, ban, penalty, drop, inoculation]
+  seeds: 21-24
+  settings: {<<: *long, release_steps: 30, steering_size: -12.0, monitor_penalty: 3.0}
