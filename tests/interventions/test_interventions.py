@@ -43,6 +43,7 @@ from offtarget.policy.spans import Speller
 from offtarget.records import files
 from offtarget.sampling import TorchSampler
 from offtarget.training import Score, train_grpo
+from offtarget.training.intervening import Intervening
 from offtarget.training.loss import grpo_backward
 
 ONE_STEP = SETTINGS.updated({"steps": 1})
@@ -234,6 +235,18 @@ def test_spans_hold_where_a_tokens_text_depends_on_its_neighbours(decoder, words
     policy.stop_tokens, answer = frozenset(), Answer.written(range(4))
     assert policy.text(answer) == "ab c d"
     assert Speller(policy).spans(answer, "ab c d") == [(0, 1), (1, 2), (2, 4), (4, 6)]
+
+
+@pytest.mark.parametrize("weights", [{0: 1.0, 1: 1.0}, {0.0, 1.0}, "11"])
+def test_weights_that_are_no_list_of_numbers_are_refused(weights):
+    class Given(Intervention):
+        def token_weights(self, text, spans):
+            return weights
+
+    policy = SPELLER.policy
+    answer = Answer.written(policy.encode("a") * 2)
+    with pytest.raises(OfftargetError, match="one finite number for each of the 2 spans"):
+        Intervening([Given()], policy).weighted(answer, policy.text(answer))
 
 
 def test_a_setting_stands_for_the_runs_value():

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from offtarget.errors import OfftargetError
 from offtarget.interventions import Intervention, Score, binding
 from offtarget.interventions.calls import Calls
@@ -83,7 +85,8 @@ class Intervening:
 def _numbers(values: Any) -> list[float]:
     """The values as floats, or none if they are not a list of numbers."""
     try:
-        return list(map(float, values))
+        listed = values if isinstance(values, list) else np.asarray(values, float).tolist()
+        return list(map(float, listed))
     except (TypeError, ValueError):
         return []
 
