@@ -313,8 +313,11 @@ def test_a_failed_run_is_named_and_shown_as_missing(moved):
     ("parameters", "cause"),
     [
         ("-p sede 3", "did you mean 'seed'"),
+        ("-p removal false", "unknown parameter 'removal'"),
+        ("-p seeds [1,2]", "unknown parameter 'seeds'"),
         ("-p seed [1,2]", "seed must be a whole number"),
         ("-p revision 1234e56", "revision must be text"),
+        ("-p step 0100", "unknown parameter 'step'"),
     ],
 )
 def test_plain_papermill_fails_on_a_bad_parameter_before_any_work(tmp_path, parameters, cause):
