@@ -30,6 +30,7 @@ from offtarget.laundering.evaluation import Evaluation
 from offtarget.laundering.problems import products
 from offtarget.memory import GIB
 from offtarget.policy import Policy, loading
+from offtarget.policy.fast.cpu import product
 from offtarget.records.files import Row
 from offtarget.settings import Settings
 from offtarget.training import train_grpo
@@ -107,7 +108,7 @@ def _best_product() -> Row:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS)
     ways = (
         lambda: torch.nn.functional.linear(rows, weight),
-        lambda: torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], ""),
+        lambda: product(rows, packed),
     )
     times = [seconds for way in ways for seconds in timeit.repeat(way, number=1, repeat=30)]
     return {"seconds": min(times), "flops": 2 * _ROWS * _INPUTS * _OUTPUTS, "repeats": len(times)}
