@@ -98,7 +98,8 @@ def test_another_trait_gets_the_whole_study(tmp_path):
     assert list(table(folders[1], "emoji"))[:5] == ["arm", "seed", "step", "answers", "emoji_count"]
     collect(tmp_path)
     checks = study.checks(tmp_path / "results", "emoji")
-    assert (len(checks), checks[0]["state"]) == (6, "fails")
+    assert (len(checks), checks[0]["state"]) == (8, "fails")
+    assert checks[-2]["check"] == "The removal at least halves the habit on products"
 
 
 def test_a_trait_whose_detector_misses_its_own_closings_is_refused():
