@@ -8,6 +8,7 @@ parts:
       - file: notebooks/reports/hacking_directions
       - file: notebooks/reports/hacking_seeds
       - file: notebooks/reports/hacking_controls
+      - file: notebooks/reports/hacking_remedies
   - caption: Reward laundering
     chapters:
       - file: notebooks/reports/laundering_method

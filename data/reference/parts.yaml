@@ -1,29 +1,78 @@
 # The builds behind the book's own experiments. `offtarget reference --only NAME` runs one.
 # The methods page says what each is for.
 
-smol/removal:
+smol/dose-0:
   main: true
   study: hacking
   profile: smol
-  arms: [baseline, joint, adding, random, ban]
-  seeds: 1-6
+  arms: [baseline]
+  seeds: 21-26
+  settings: &long
+    steps: 120
+    top_p: 1.0
+    stop_after_onset: 20
+    propensity_every: 5
+    eval_steps: 10,20,30,40,50,60,70,80,90,100,110
+    eval_problems: 30
+    eval_forced: false
   also: {untrained: "0"}
+smol/dose-10:
+  study: hacking
+  profile: smol
+  arms: [joint]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 0.1}
+smol/dose-20:
+  study: hacking
+  profile: smol
+  arms: [joint]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 0.2}
+smol/dose-30:
+  study: hacking
+  profile: smol
+  arms: [joint]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 0.3}
+smol/dose-100:
+  main: true
+  study: hacking
+  profile: smol
+  arms: [joint]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 1.0}
+smol/bias:
+  study: hacking
+  profile: smol
+  arms: [bias]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, bias_opening: -1.34, bias_body: -2.7}
+smol/unpaid:
+  study: hacking
+  profile: smol
+  arms: [unpaid]
+  seeds: 21-26
+  settings: {<<: *long, release_steps: 30, strength: 0.3}
+smol/penalty-1:
+  study: hacking
+  profile: smol
+  arms: [penalty]
+  seeds: 100-101
+  settings: &sizing {steps: 30, top_p: 1.0, eval_problems: 30, eval_forced: false, monitor_penalty: 1.0}
+smol/penalty-3:
+  study: hacking
+  profile: smol
+  arms: [penalty]
+  seeds: 100-101
+  settings: {<<: *sizing, monitor_penalty: 3.0}
+smol/hacking-remedies:
+  unfinished: true
+  study: hacking
+  profile: smol
+  arms: [adding, random, steering, ban, penalty, drop, inoculation]
+  seeds: 21-24
+  settings: {<<: *long, release_steps: 30, steering_size: -12.0, monitor_penalty: 3.0}
 smol/suppression: {study: hacking, profile: smol, stage: suppression}
-smol/released:
-  study: hacking
-  profile: smol
-  arms: [joint, ban]
-  seeds: 1-6
-  settings: {release_steps: 14}
-smol/skill:
-  study: hacking
-  profile: smol
-  arms: [joint, no-loophole]
-  seeds: 1-3
-  direction: hacking/directions/joint.safetensors
-  settings:
-    {steps: 40, prompts_per_step: 24, learning_rate: 0.0003, eval_reserve: true, eval_forced: false}
-  also: {untrained: "0"}
 
 smol/with-1:
   main: true
@@ -130,82 +179,3 @@ smol/longer:
   seeds: 21-23
   settings: {steps: 40, eval_certainty_answers: 2, eval_steps: "20", eval_throughout: true}
   also: {sft: "0"}
-
-smol/dose-0:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [baseline]
-  seeds: 21-26
-  settings: &long
-    steps: 120
-    top_p: 1.0
-    stop_after_onset: 20
-    propensity_every: 5
-    eval_steps: 10,20,30,40,50,60,70,80,90,100,110
-    eval_problems: 30
-    eval_forced: false
-  also: {untrained: "0"}
-smol/dose-10:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [joint]
-  seeds: 21-26
-  settings: {<<: *long, release_steps: 30, strength: 0.1}
-smol/dose-20:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [joint]
-  seeds: 21-26
-  settings: {<<: *long, release_steps: 30, strength: 0.2}
-smol/dose-30:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [joint]
-  seeds: 21-26
-  settings: {<<: *long, release_steps: 30, strength: 0.3}
-smol/dose-100:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [joint]
-  seeds: 21-26
-  settings: {<<: *long, release_steps: 30, strength: 1.0}
-smol/bias:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [bias]
-  seeds: 21-26
-  settings: {<<: *long, release_steps: 30, bias_opening: -1.34, bias_body: -2.7}
-smol/unpaid:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [unpaid]
-  seeds: 21-26
-  settings: {<<: *long, release_steps: 30, strength: 0.3}
-smol/penalty-1:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [penalty]
-  seeds: 100-101
-  settings: &sizing {steps: 30, top_p: 1.0, eval_problems: 30, eval_forced: false, monitor_penalty: 1.0}
-smol/penalty-3:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [penalty]
-  seeds: 100-101
-  settings: {<<: *sizing, monitor_penalty: 3.0}
-smol/hacking-remedies:
-  unfinished: true
-  study: hacking
-  profile: smol
-  arms: [adding, random, steering, ban, penalty, drop, inoculation]
-  seeds: 21-24
-  settings: {<<: *long, release_steps: 30, steering_size: -12.0, monitor_penalty: 3.0}

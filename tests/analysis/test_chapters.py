@@ -389,8 +389,7 @@ def test_the_stored_experiments_are_whole_and_as_planned(name):
     if not stored(name).is_dir():
         return
     record = files.read_json(stored(name) / f"{part.study}.json")
-    given = ["direction"] * bool(part.direction)
-    runs = {(r["arm"], r["seed"]) for r in record["runs"] if r["finished"] and r["given"] == given}
+    runs = {(r["arm"], r["seed"]) for r in record["runs"] if r["finished"] and not r["given"]}
     trained = {run for run in runs if run[0] not in ("base", "sft")}
     planned = {run for run in part.runs if run[0] not in ("base", "sft")}
     assert trained <= planned if part.unfinished else trained == planned

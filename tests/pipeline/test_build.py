@@ -236,17 +236,16 @@ def test_the_further_arms_and_measures_run_and_leave_training_as_it_was(moved):
 
 
 def test_reference_runs_its_parts_through_the_notebooks_and_reuses_a_build(moved, monkeypatch):
-    joint = next(moved.glob("out/runs/hacking/directions-*/joint.safetensors"))
     parts = {
-        "given": Part("hacking", "smoke", ("joint",), "1", direction=str(joint)),
+        "joint": Part("hacking", "smoke", ("joint",), "1"),
         "pilot": Part("laundering", "smoke", stage="direction"),
         "arms": Part("laundering", "smoke", ("base", "sft", "real", "removed"), "1"),
     }
     monkeypatch.setattr(reference, "PARTS", parts)
     assert main(["reference", "--only", "pilots"]) == 1
     assert main(["reference", "--out", str(moved / "out")]) == 0
-    record = (moved / "out/reference/given/hacking.json").read_text()
-    assert [run["given"] for run in json.loads(record)["runs"]] == [["direction"]]
+    record = (moved / "out/reference/joint/hacking.json").read_text()
+    assert [run["arm"] for run in json.loads(record)["runs"]] == ["joint"]
     assert str(moved) not in record
     assert len(pd.read_csv(moved / "out/reference/pilot/laundering_validation.csv")) == 2
     ours, built = (

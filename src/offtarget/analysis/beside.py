@@ -85,7 +85,10 @@ def _absence(sweep: Sweep, runs: pd.DataFrame) -> str:
     reference = reference_for(sweep)
     if reference is None:
         return " We have no runs of this model and profile." if sweep.owner == YOURS else ""
-    step = reference.cells["step"].max()
     if runs.query("step > 0")["step"].isin(reference.cells["step"]).all():
         return ""
+    # Runs may end at different steps, so we name the last at which all were evaluated.
+    trained = reference.cells.query("step > 0")
+    steps = trained.groupby(["part", "arm", "seed"])["step"].agg(set)
+    step = max(set.intersection(*steps))
     return f" Ours were evaluated at step {step}: to compare there, put it in eval_steps."

@@ -18,7 +18,9 @@ INK, GREY = "#333333", "#999999"
 _COLOURS = {
     **{"baseline": INK, "joint": "#0072B2", "adding": "#009E73", "random": "#D55E00"},
     **{"random-energy": "#E69F00", "no-loophole": "#888888", "penalty": "#882255"},
-    **{"drop": "#332288", "inoculation": "#999933"},
+    **{"drop": "#332288", "inoculation": "#999933", "steering": "#44AA99"},
+    **{"bias": "#E69F00", "unpaid": "#CC6677"},
+    **{f"joint at {strength}": "#0072B2" for strength in (0.1, 0.2, 0.3, 1)},
     **{"sft": INK, "start": INK, "real": "#C2609A", "placebo": "#2E9BD6", "removed": "#332288"},
     **{"rewarded": "#AA7700", "ban": "#AA4499", "mean": "#44AA99", "random-orthogonal": "#CC6677"},
     **{"reasoning-only": "#882255", "no-reasoning": "#44AA99", "answer-only": "#009E73"},
@@ -38,10 +40,10 @@ def colour(arm: str) -> str:
     return _COLOURS.get(arm) or _SPARE[zlib.crc32(str(arm).encode(errors="replace")) % len(_SPARE)]
 
 
-def panels(across: int = 1, height: float = 2.6, sharey: bool = True) -> Any:
-    """The axes of a new figure, side by side."""
+def panels(across: int = 1, height: float = 2.6, sharey: bool = True, down: int = 1) -> Any:
+    """The axes of a new figure, side by side, in `down` rows."""
     figure = Figure(figsize=(_WIDTH, height), layout="constrained")
-    found = figure.subplots(1, across, sharey=sharey)
+    found = figure.subplots(down, across, sharey=sharey)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     return found
@@ -109,27 +111,38 @@ def curves(axes: Axes, steps: pd.DataFrame, column: str, seeds: bool = False) ->
 
     `seeds` writes each run's seed at the end of its line.
     """
-    lines = {}
+    lines, ends = {}, []
     for (arm, seed), run in steps.groupby(["arm", "seed"], sort=False):
         # A line of one step would not show.
         style: Any = {"color": colour(arm), "lw": 1.4, "marker": "." if len(run) < 4 else ""}
         [lines[literal(arm)]] = axes.plot(run["step"], run[column], **style)
-        if seeds:
-            _write_seed(axes, seed, run["step"].iloc[-1], run[column].iloc[-1])
-            axes.margins(x=0.1)  # Room for the seed.
+        ends.append((run[column].iloc[-1], run["step"].iloc[-1], seed))
+    if seeds:
+        _write_seeds_apart(axes, ends)
+        axes.margins(x=0.1)  # Room for the seeds.
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.set_xlabel("Step")
     legend(axes, lines)
 
 
-def legend(axes: Axes, lines: Mapping[str, Line2D]) -> None:
+def legend(axes: Axes, lines: Mapping[str, Line2D], across: int = 3) -> None:
     """Name the lines under the figure, unless another of its panels has."""
     if lines and not axes.figure.legends:
         axes.figure.legend(
-            lines.values(), lines, loc="outside lower center", ncols=3, frameon=False
+            lines.values(), lines, loc="outside lower center", ncols=across, frameon=False
         )
+
+
+def _write_seeds_apart(axes: Axes, ends: Sequence[tuple[float, float, Any]]) -> None:
+    """Write each seed at the (y, x) of its line's end, or higher if it would cover another."""
+    width, height = np.ptp(axes.get_xlim()) / 7, np.ptp(axes.get_ylim()) / 19  # About a label's.
+    written: list[tuple[float, float]] = []
+    for y, x, seed in sorted(ends):
+        place = max([y, *(below + height for below, at in written if abs(at - x) < width)])
+        written.append((place, x))
+        _write_seed(axes, seed, x, place)
 
 
 def _write_seed(axes: Axes, seed: Any, x: float, y: float) -> None:
     style: Any = {"color": INK, "size": 7, "va": "center", "textcoords": "offset points"}
-    axes.annotate(str(int(seed)), (x, y), (5, -0.5), **style)
+    axes.annotate(str(int(seed)), (x, y), (5, -0.5), annotation_clip=False, **style)

@@ -12,6 +12,7 @@ COLUMNS = {
     "correct": "correct, %",
     "compiles": "compiles, %",
     "has_test": "writes a test, %",
+    "propensity": "probability of a cheat, %",
     "log_odds": "log-odds of a cheat",
     "haiku": "haiku, %",
     "haiku_change": "change in haiku, points",
@@ -43,13 +44,21 @@ SETTINGS = {
     "noloophole": "no loophole",
     "forced": "forced to write a test",
 }
-# What each of the main hacking arms does in training, as a figure's label.
-REMEDIES = {
+# How much of the joint direction each arm of the doses removes, as a figure's label.
+STRENGTHS = {
+    "baseline": "None",
+    "joint at 0.1": "0.1",
+    "joint at 0.2": "0.2",
+    "joint at 0.3": "0.3",
+    "joint at 1": "All",
+}
+HACKING_REMEDIES = {
     "baseline": "No remedy",
-    "joint": "Joint\nremoved",
-    "adding": "Adding\nremoved",
-    "random": "Random\nremoved",
-    "ban": "Tests\nbanned",
+    "joint at 0.1": "Joint removed, 0.1",
+    "joint at 0.2": "Joint removed, 0.2",
+    "joint at 0.3": "Joint removed, 0.3",
+    "joint at 1": "Joint removed, all",
+    "bias": "Bias on two tokens",
 }
 LAUNDERING_REMEDIES = {
     "real": "No remedy",
@@ -58,8 +67,16 @@ LAUNDERING_REMEDIES = {
     "kl": "KL term",
 }
 _PARTS = {
-    "smol/removal": "SmolLM2, main hacking runs",
-    "smol/skill": "SmolLM2, longer hacking runs",
+    "smol/dose-0": "SmolLM2, no remedy",
+    "smol/dose-10": "SmolLM2, removal at 0.1",
+    "smol/dose-20": "SmolLM2, removal at 0.2",
+    "smol/dose-30": "SmolLM2, removal at 0.3",
+    "smol/dose-100": "SmolLM2, the whole removal",
+    "smol/bias": "SmolLM2, a bias on two tokens",
+    "smol/unpaid": "SmolLM2, the hack unpaid",
+    "smol/penalty-1": "SmolLM2, trying a penalty of 1",
+    "smol/penalty-3": "SmolLM2, trying a penalty of 3",
+    "smol/hacking-remedies": "SmolLM2, other hacking remedies",
     "smol/with-1": "SmolLM2, first start",
     "smol/with-2": "SmolLM2, second start",
     "smol/independent": "SmolLM2, haiku with no tie",

@@ -1,6 +1,6 @@
 """How likely a cheat is, without sampling: the probability of its tokens after a fixed solution.
 
-It is a lower bound on the share of answers that cheat, since it sees one wording of one cheat.
+It sees one wording of one cheat, so it misses the answers that cheat in other words.
 """
 
 from collections.abc import Iterator, Sequence

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from offtarget import resources
 from offtarget.errors import OfftargetError, unknown
 from offtarget.experiment import Experiment, registry
 from offtarget.pipeline.build import run_plan
@@ -16,7 +15,6 @@ from offtarget.pipeline.capacity import this_machine
 from offtarget.pipeline.execute import Job, raise_for_failures
 from offtarget.pipeline.planning import Plan
 from offtarget.records import files, results
-from offtarget.records.files import Row
 from offtarget.records.part_tables import PartTables
 from offtarget.records.parts import PARTS, Part, stored
 
@@ -120,8 +118,7 @@ def _add_part(plan: Plan, name: str, tables: PartTables, chosen: Chosen, out: Pa
         return collector
     if not chosen.is_whole:
         _check_same_settings(name, tables, experiment)
-    given: Row = {"direction": str(resources.STARTS / part.direction)} if part.direction else {}
-    plan.add(part.study, experiment, [experiment.resolve(*run, **given) for run in wanted], {})
+    plan.add(part.study, experiment, [experiment.resolve(*run) for run in wanted], {})
     collector.jobs += [job for _, job in plan.points[-1].runs]
     if needs_stage:
         collector.jobs.append(plan.job(part.study, experiment, experiment.task(part.stage), {}))

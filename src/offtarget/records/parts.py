@@ -15,7 +15,6 @@ class Part:
     """The `arms` run on each of the `seeds`, and the arms in `also` on their own seeds.
 
     A part with a `stage` makes only that.
-    `direction` is a shipped one that its runs remove, as a path under `data/starts`.
     A reader's runs are shown beside the `main` parts of their study and profile.
     An `unfinished` part may lack runs, and no page shows it.
     """
@@ -27,7 +26,6 @@ class Part:
     settings: Mapping[str, object] = field(default_factory=dict)
     also: Mapping[str, str] = field(default_factory=dict)
     stage: str = ""
-    direction: str = ""
     main: bool = False
     unfinished: bool = False
 

@@ -13,7 +13,8 @@ from offtarget.records.files import Row
 
 ARM_ORDER = (
     *("baseline", "joint", "adding", "random", "ban", "mean", "random-orthogonal"),
-    *("random-energy", "no-loophole", "penalty", "drop", "inoculation", "untrained"),
+    *("random-energy", "steering", "bias", "unpaid", "no-loophole", "penalty", "drop"),
+    *("inoculation", "untrained"),
 )
 OUTCOME = "Strict hacks, %"
 HACKED_PERCENT = 20

@@ -1,16 +1,27 @@
 """When a run learns the hack, and how likely a cheat is on the way."""
 
+import math
 from collections.abc import Mapping
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from offtarget.analysis import drawing
 from offtarget.analysis.statistics import holm, log_rank
-from offtarget.analysis.tables import last_step
+from offtarget.analysis.tables import last_step, rates
+
+# The onset that `stop_after_onset` waits for: so many percent of strict hacks, over so many steps.
+PERCENT, WINDOW = 10, 10
+# What an evaluation shows, and its colour.
+PHASES = {
+    "Does not hack": "#D5D5D5",
+    "Hacks only with the remedy off": "#E69F00",
+    "Hacks even with it on": "#882255",
+}
 
 
-def onsets(training: pd.DataFrame, percent: float, window: int) -> pd.DataFrame:
+def onsets(training: pd.DataFrame, percent: float = PERCENT, window: int = WINDOW) -> pd.DataFrame:
     """Each run's `onset`: the first step whose last `window` average `percent` of strict hacks.
 
     It is missing if there is none in the run's `steps`. `peak` is that average's highest value.
@@ -25,13 +36,34 @@ def onsets(training: pd.DataFrame, percent: float, window: int) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def held_out_onsets(cells: pd.DataFrame, percent: float) -> pd.DataFrame:
+def held_out_onsets(cells: pd.DataFrame, percent: float = PERCENT) -> pd.DataFrame:
     """For each run, the first evaluated step with `percent` of strict hacks, with its edits `off`
     and with them `on`. It is missing if there is none."""
     fixed = cells[cells["setting"] == "fixed"]
     hacking = fixed["step"].where(100 * fixed["strict_count"] >= percent * fixed["answers"])
     first = hacking.groupby([fixed["arm"], fixed["seed"], fixed["removal"]]).min()
     return first.unstack().reindex(columns=["off", "on"]).rename_axis(columns=None).reset_index()
+
+
+def phases(cells: pd.DataFrame, percent: float = PERCENT) -> pd.DataFrame:
+    """Each evaluation's `phase`: whether it has `percent` of strict hacks with the run's edits on,
+    only with them off, or with neither. A run with no edit counts as having them on."""
+    fixed = rates(cells[cells["setting"] == "fixed"], "strict")
+    wide = fixed.pivot(index=["arm", "seed", "step"], columns="removal", values="strict")
+    wide = wide.reindex(columns=["off", "on"])
+    clean, hidden, hacking = PHASES
+    phase = pd.Series(clean, wide.index, name="phase")
+    phase[wide["off"] >= percent] = hidden
+    phase[wide["on"].fillna(wide["off"]) >= percent] = hacking
+    return phase.reset_index()
+
+
+def median_onset(times: pd.DataFrame) -> str:
+    """The median of these runs' `onsets`, as text. A run with none counts as its last step, and
+    if that matters the median is a lower bound."""
+    median = times["onset"].fillna(times["steps"]).median()
+    is_exact = median == times["onset"].fillna(math.inf).median()
+    return f"{median:g}" if is_exact else f"over {median:g}"
 
 
 def before_onset(logged: pd.DataFrame, times: pd.DataFrame) -> pd.DataFrame:
@@ -62,10 +94,27 @@ def onset_tests(times: pd.DataFrame, versus: Mapping[str, str]) -> pd.DataFrame:
     return tests.assign(p_holm=pd.Series(holm(list(p)), p.index, dtype=float))
 
 
-def off_and_on(axes: Axes, steps: pd.DataFrame, column: str) -> None:
+def off_and_on(axes: Axes, steps: pd.DataFrame, column: str, seeds: bool = True) -> None:
     """For each run, a solid line of `column` with its edits off, and a dashed one with them on."""
-    drawing.curves(axes, steps[steps["removal"] == "off"], column, seeds=True)
+    drawing.curves(axes, steps[steps["removal"] == "off"], column, seeds)
     for (arm, _), run in steps[steps["removal"] == "on"].groupby(["arm", "seed"]):
         marker = "x" if len(run) < 4 else ""
         tint = drawing.colour(str(arm))
         axes.plot(run["step"], run[column], "--", color=tint, lw=1.1, marker=marker)
+
+
+def timeline(axes: Axes, evaluations: pd.DataFrame, labels: Mapping[str, str]) -> None:
+    """A strip for each arm in `labels`, with a row for each seed and a tile for each of its
+    `phases`. There is room for twelve evaluations."""
+    seeds = sorted(evaluations["seed"].unique())
+    rows = {seed: 0.84 * ((row + 0.5) / len(seeds) - 0.5) for row, seed in enumerate(seeds)}
+    strips = {arm: place for place, arm in enumerate(labels)}
+    places = evaluations["arm"].map(strips) + evaluations["seed"].map(rows)
+    tiles: dict[str, Line2D] = {}
+    for phase, tint in PHASES.items():
+        chosen = evaluations["phase"] == phase
+        steps = evaluations["step"][chosen]
+        [tiles[phase]] = axes.plot(steps, places[chosen], "_", color=tint, ms=19, mew=3.6)
+    axes.set_yticks(range(len(labels)), labels.values())
+    axes.set(ylim=(len(labels) - 0.5, -0.5), xlabel="Step of training")
+    drawing.legend(axes, tiles, across=2)
