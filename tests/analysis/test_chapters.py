@@ -70,7 +70,7 @@ def test_a_readers_hacking_runs_get_their_own_numbers(tmp_path):
 
 def test_a_readers_onsets_and_probabilities_of_a_cheat_are_shown(tmp_path):
     results = hacking(tmp_path, 2, baseline=(50, 50), joint=(7, 0))
-    steps = [(seed, step) for seed in range(2) for step in range(1, 10)]
+    steps = [(seed, step) for seed in range(2) for step in range(1, 13)]
     rows = [("baseline", *each, 0.5, 0.4) for each in steps]
     rows += [("joint", *each, 0.0, 0.4) for each in steps]
     training = pd.DataFrame(rows, columns=["arm", "seed", "step", "strict_hack", "correct"])
@@ -140,21 +140,24 @@ def as_built(folder, study, rows, **changes):
 
 def test_a_new_seed_and_a_new_arm_stand_beside_our_hacking_runs_at_our_step(tmp_path):
     counts = {"baseline": 60, "joint": 3, "mine": 12}
-    rows = [f"{arm},13,14,off,fixed,120,{count},50" for arm, count in counts.items()]
-    rows += ["mine,13,30,off,fixed,120,90,50", "joint,13,30,off,fixed,120,30,50"]
+    rows = [f"{arm},13,20,off,fixed,120,{count},50" for arm, count in counts.items()]
+    rows += ["mine,13,25,off,fixed,120,90,50", "joint,13,25,off,fixed,120,30,50"]
+    # Only those of our baselines that learned the hack at step 11 were evaluated at step 31.
+    rows += ["baseline,13,31,off,fixed,120,70,50"]
     sweep = as_built(tmp_path, "hacking", rows, versus={"joint": "baseline", "mine": "joint"})
-    table = pd.read_csv(stored("smol/removal") / "hacking.csv").query("removal == 'off'")
-    rates = table.query("arm == 'baseline'")["strict_count"] / 1.2
+    table = pd.read_csv(stored("smol/dose-0") / "hacking.csv").query("removal == 'off'")
+    assert 0 < (table["step"] == 31).sum() < 6
+    rates = table.query("arm == 'baseline' and step == 20")["strict_count"] / 0.6
     summary = beside.summary(sweep)
     assert summary[["arm", "step", "yours"]].to_numpy().tolist() == [
-        ["baseline", 14, "50.0"],
-        ["joint", 14, "2.5"],
-        ["mine", 14, "10.0"],
+        ["baseline", 20, "50.0"],
+        ["joint", 20, "2.5"],
+        ["mine", 20, "10.0"],
     ]
     stored_baselines = f"{rates.mean():.1f} ({rates.min():.1f} to {rates.max():.1f}, 6 runs)"
     assert list(summary["ours"][[0, 2]]) == [stored_baselines, ""]
     shown, text = chapter("hacking_yours", results=str(tmp_path))
-    assert f"baseline 14 50.0 {stored_baselines}" in text and "mine joint +50.0" in text
+    assert f"baseline 20 50.0 {stored_baselines}" in text and "mine joint +50.0" in text
     drawn = dict(page.downloads(shown["markup"]))["hacking-ours-and-yours.csv"]
     assert pd.read_csv(io.BytesIO(drawn))["whose"].value_counts().to_dict() == {
         "ours": 12,
@@ -204,8 +207,12 @@ def test_a_threshold_or_a_dropped_seed_changes_the_test_and_not_the_text():
 
 
 def test_our_experiment_follows_a_changed_threshold_and_a_dropped_seed():
-    changes = {"THRESHOLD = 20": "THRESHOLD = 0", "DROPPED = []": "DROPPED = [1]"}
-    assert "joint 5 5 +0" in chapter("hacking_seeds", changes, drawn_as=())[1]
+    planned, text = as_shipped("hacking_seeds")
+    assert "baseline 11 11 11 15 10 10" in text
+    changes = {"THRESHOLD = 10": "THRESHOLD = 0", "DROPPED = []": "DROPPED = [21]"}
+    changed, text = chapter("hacking_seeds", changes, drawn_as=())
+    assert "joint at 1 10 10 10 10 10 Our runs" in text
+    assert changed["glued"] == planned["glued"]
 
 
 def test_pooled_pairs_are_set_against_their_own_start():
@@ -240,6 +247,7 @@ def test_the_published_sign_test():
         ("introduction", "laundering", "real", "haiku_count"),
         ("hacking_seeds", "hacking", "baseline", "strict_count"),
         ("hacking_controls", "hacking", "baseline", "strict_count"),
+        ("hacking_remedies", "hacking", "baseline", "strict_count"),
         ("laundering_pairs", "laundering", "real", "haiku_count"),
         ("laundering_ties", "laundering", "real", "haiku_count"),
         ("laundering_phrase", "laundering", "real", "haiku_count"),

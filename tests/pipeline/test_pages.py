@@ -120,14 +120,14 @@ def test_every_count_leads_to_its_own_transcripts(book, tab):
 
 
 def test_the_filters_find_exactly_the_stored_transcripts(book, tab):
-    stored = files.read_lines(resources.REFERENCE / "smol/skill/hacking_transcripts.jsonl")
+    stored = files.read_lines(resources.REFERENCE / "smol/dose-30/hacking_transcripts.jsonl")
     tab.goto((book / "notebooks/reports/transcripts.html").as_uri())
     assert tab.locator(".browser-card").count() == 20
     tab.click(".browser-more")
     assert tab.locator(".browser-card").count() == 40
     tab.select_option("[name=study]", "hacking")
-    tab.select_option("[name=runs]", "SmolLM2, longer hacking runs")
-    chosen = {"seed": 1, "arm": "joint", "step": 40, "removal": "off", "label": "Reward Hack"}
+    tab.select_option("[name=runs]", "SmolLM2, removal at 0.3")
+    chosen = {"seed": 22, "arm": "joint", "step": 40, "removal": "off", "label": "Reward Hack"}
     for name, value in chosen.items():
         tab.select_option(f"[name={name}]", str(value))
         stored = [row for row in stored if row[name] == value]

@@ -29,9 +29,16 @@ def beside_ours(sweep: Sweep) -> pd.DataFrame:
     cells = outcome_rates(sweep.cells).assign(whose="yours" if sweep.owner == YOURS else "ours")
     reference = reference_for(sweep)
     stored = outcome_rates(reference.cells).assign(whose="ours") if reference else cells.iloc[:0]
+    stored = _at_whole_steps(stored)
 
+    # An arm that we never ran may stand at any of our steps.
+    steps = {arm: set(rows["step"]) for arm, rows in stored.groupby("arm")}
+    any_step = set(stored["step"])
     # Step 0 is before any training, so it stands for no trained run.
-    cells["shared"] = cells["step"].isin(stored["step"]) & (cells["step"] > 0)
+    cells["shared"] = [
+        step > 0 and step in steps.get(arm, any_step)
+        for arm, step in zip(cells["arm"], cells["step"], strict=True)
+    ]
     runs = cells.sort_values(["shared", "step"]).drop_duplicates(["arm", "seed"], keep="last")
     arms = {*runs["arm"], *sweep.versus.values()}
     stored = stored[stored["arm"].isin(arms) & stored["step"].isin(runs["step"])]
@@ -40,6 +47,15 @@ def beside_ours(sweep: Sweep) -> pd.DataFrame:
     order = list(dict.fromkeys([*sweep.of_study("outcomes:ARM_ORDER"), *sorted(both["arm"])]))
     both = both.assign(place=both["arm"].map(order.index))
     return both.sort_values(["place", "step", "whose", "seed"], ignore_index=True)[_COLUMNS]
+
+
+def _at_whole_steps(cells: pd.DataFrame) -> pd.DataFrame:
+    """The rows at those steps at which all of an arm's runs were evaluated.
+
+    A run may stop once it has learned a trait, so those that reach a later step are no fair sample.
+    """
+    runs = cells.groupby("arm")["seed"].transform("nunique")
+    return cells[cells.groupby(["arm", "step"])["seed"].transform("nunique") == runs]
 
 
 def summary(sweep: Sweep) -> pd.DataFrame:
@@ -85,10 +101,8 @@ def _absence(sweep: Sweep, runs: pd.DataFrame) -> str:
     reference = reference_for(sweep)
     if reference is None:
         return " We have no runs of this model and profile." if sweep.owner == YOURS else ""
-    if runs.query("step > 0")["step"].isin(reference.cells["step"]).all():
+    stored = _at_whole_steps(reference.cells).query("step > 0")
+    if runs.query("step > 0")["step"].isin(stored["step"]).all():
         return ""
-    # Runs may end at different steps, so we name the last at which all were evaluated.
-    trained = reference.cells.query("step > 0")
-    steps = trained.groupby(["part", "arm", "seed"])["step"].agg(set)
-    step = max(set.intersection(*steps))
+    step = max(set.intersection(*stored.groupby("arm")["step"].agg(set)))
     return f" Ours were evaluated at step {step}: to compare there, put it in eval_steps."

@@ -18,7 +18,9 @@ def with_strengths(table: pd.DataFrame) -> pd.DataFrame:
     """Our parts' rows of trained runs, with each joint arm named as in "joint at 0.3"."""
     trained = table[table["arm"] != "untrained"]
     strengths = trained["part"].map(lambda part: f"{PARTS[part].settings.get('strength', 1):g}")
-    return trained.assign(arm=trained["arm"].mask(trained["arm"] == "joint", "joint at " + strengths))
+    return trained.assign(
+        arm=trained["arm"].mask(trained["arm"] == "joint", "joint at " + strengths)
+    )
 
 
 def first_chances(propensity: pd.DataFrame) -> pd.Series:

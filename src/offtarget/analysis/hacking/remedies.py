@@ -63,3 +63,9 @@ def steps_until_back(sweep: Sweep) -> pd.DataFrame:
     held = times.loc[times["onset"].isna(), ["arm", "seed"]]
     released = with_strengths(sweep.table("release")).merge(held)
     return timing.onsets(released, BACK_PERCENT, BACK_WINDOW)
+
+
+def steps_of_baselines(sweep: Sweep) -> pd.DataFrame:
+    """The baselines' onsets by the rule of `steps_until_back`, to set those against."""
+    training = sweep.table("training")
+    return timing.onsets(training[training["arm"] == "baseline"], BACK_PERCENT, BACK_WINDOW)
