@@ -47,10 +47,19 @@ def test_the_gap_is_taken_before_the_onset_and_set_against_its_start():
     assert growth.differences.tolist() == [2, -1]
 
 
+def test_a_cheat_is_first_likely_by_its_probability_with_the_edits_on():
+    logged = [(0, 0, 0.5, 0.001), (0, 5, 0.6, 0.01), (0, 10, 0.9, 0.5), (1, 0, 0.5, 0.001)]
+    wide = pd.DataFrame(logged, columns=["seed", "step", "off", "on"]).assign(arm="a")
+    propensity = wide.melt(["arm", "seed", "step"], var_name="removal", value_name="propensity")
+    times = long_runs.first_likely(propensity, "a", 0.01)
+    assert times.fillna(-1).to_numpy().tolist() == [[0, 5], [1, -1]]
+
+
 def test_onsets_are_compared_and_predicted_on_a_scale_of_ratios():
     times = times_of(a=[5, 20], b=[100, 100], near=[40, 50], far=[60, None])
     contrast = long_runs.onset_contrast(times, "far", "a")
     assert contrast.differences.map(math.exp).tolist() == pytest.approx([12, 6])
+    assert long_runs.as_ratio(contrast, 1) == "8.5 (0.1 to 693.7)"
     doses = times[times["arm"].isin(["a", "b"])]
     line = long_runs.onset_line(doses, pd.Series({"a": 0.01, "b": 0.0001}))
     found = long_runs.predictions(line, {"near": 0.001, "far": 0.001}, times)

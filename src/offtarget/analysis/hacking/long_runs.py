@@ -43,6 +43,20 @@ def gap_growth(propensity: pd.DataFrame, times: pd.DataFrame, arm: str) -> Paire
     return Paired(before - logged[logged["step"] == 0].set_index("seed")["gap"])
 
 
+def first_likely(propensity: pd.DataFrame, arm: str, chance: float) -> pd.DataFrame:
+    """For each of an arm's seeds, as its `onset`: the first logged step at which a cheat has this
+    chance with the edits on. It is missing if there is none."""
+    on = propensity[(propensity["arm"] == arm) & (propensity["removal"] == "on")]
+    steps = on["step"].where(on["propensity"] >= chance)
+    return steps.groupby(on["seed"]).min().rename("onset").reset_index()
+
+
+def as_ratio(logarithms: Paired, digits: int) -> str:
+    """Differences of logarithms as text: their mean and its interval, as ratios."""
+    ratio, low, high = np.exp(logarithms.estimate)
+    return f"{ratio:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
 def _log_onsets(times: pd.DataFrame) -> pd.Series:
     """By arm and seed, the logarithm of the onset. A run with none counts as its last step."""
     by_run = times.set_index(["arm", "seed"])
