@@ -32,7 +32,7 @@ def test_a_plain_build_trains_a_seed_of_four_arms_that_the_book_has_not_used(tmp
 
 
 @pytest.mark.parametrize("options", [[], ["--dry-run"]])
-def test_without_the_hub_one_line_offers_mini(tmp_path, monkeypatch, capsys, options):
+def test_without_the_hub_one_line_offers_mini(tmp_path, monkeypatch, capsys, caplog, options):
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client waits between its tries.
     monkeypatch.setattr(hub_module, "commits", {})
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -46,7 +46,8 @@ def test_without_the_hub_one_line_offers_mini(tmp_path, monkeypatch, capsys, opt
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         assert main(["build", "--out", str(tmp_path / "out"), *options]) == 1
     [line] = capsys.readouterr().err.splitlines()
-    assert "SmolLM2" in line
+    assert "SmolLM2" in line and "Connection refused" in line
+    assert not caplog.records, "the client's log goes to the terminal too"
     assert line.endswith("--profile mini needs no Hub")
 
 

@@ -34,6 +34,10 @@ commits: dict[str, str] = {}
 logging.getLogger("huggingface_hub._snapshot_download").addFilter(
     lambda record: not record.getMessage().startswith("No files matched")
 )
+# If the last try fails too, our one line gives the cause.
+logging.getLogger("huggingface_hub.utils._http").addFilter(
+    lambda record: not re.search("thrown while requesting|^Retrying in", record.getMessage())
+)
 
 
 class HubError(OfftargetError):
