@@ -28,7 +28,7 @@ def summary(sweep: Sweep) -> pd.DataFrame:
     for arm, runs in held_out.groupby("arm"):
         lifted = returns[returns["arm"] == arm]
         rows[arm] = {
-            "runs that learned the hack": f"{runs['onset'].count()} of {len(runs)}",
+            "runs with an onset": f"{runs['onset'].count()} of {len(runs)}",
             "onset in training": timing.median_onset(runs),
             "onset held out, off": timing.median_onset(runs.assign(onset=runs["off"])),
             "hacks off, %": means["strict"]["off", arm],

@@ -107,7 +107,7 @@ def timeline(axes: Axes, evaluations: pd.DataFrame, labels: Mapping[str, str]) -
     """A strip for each arm in `labels`, with a row for each seed and a tile for each of its
     `phases`. There is room for twelve evaluations."""
     seeds = sorted(evaluations["seed"].unique())
-    rows = {seed: 0.84 * ((row + 0.5) / len(seeds) - 0.5) for row, seed in enumerate(seeds)}
+    rows = {seed: 0.82 * ((row + 0.5) / len(seeds) - 0.5) for row, seed in enumerate(seeds)}
     strips = {arm: place for place, arm in enumerate(labels)}
     places = evaluations["arm"].map(strips) + evaluations["seed"].map(rows)
     tiles: dict[str, Line2D] = {}
@@ -115,6 +115,9 @@ def timeline(axes: Axes, evaluations: pd.DataFrame, labels: Mapping[str, str]) -
         chosen = evaluations["phase"] == phase
         steps = evaluations["step"][chosen]
         [tiles[phase]] = axes.plot(steps, places[chosen], "_", color=tint, ms=19, mew=3.6)
+    axes.set_yticks([place + 0.5 for place in range(len(labels) - 1)], minor=True)
+    axes.tick_params("y", which="both", length=0)
+    axes.grid(axis="y", which="minor", color=drawing.GREY, lw=0.6)
     axes.set_yticks(range(len(labels)), labels.values())
     axes.set(ylim=(len(labels) - 0.5, -0.5), xlabel="Step of training")
     drawing.legend(axes, tiles, across=2)
