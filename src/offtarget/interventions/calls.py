@@ -4,7 +4,6 @@ If a repeated call gives another result, the intervention has changed in a way t
 such as through a file that its monitor opens.
 """
 
-import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -34,8 +33,7 @@ class Calls:
 
     def note(self, called: Intervention, part: str, arguments: Sequence[Any], result: Any) -> None:
         """`arguments` and `result` are those of the method `part`."""
-        # A call that JSON cannot hold is left out, and the loop itself refuses a bad result.
-        with contextlib.suppress(TypeError, ValueError):
+        try:
             place, acted = self._places[id(called)], _acted(part, arguments, result)
             if len(self._kept[place, part, acted]) < _KEPT:
                 call = {
@@ -46,6 +44,9 @@ class Calls:
                     "result": _comparable(part, result),
                 }
                 self._add(json.loads(json.dumps(call)))
+        except (TypeError, ValueError):
+            # A call that JSON cannot hold is left out, and the loop itself refuses a bad result.
+            pass
 
     def _add(self, call: Row) -> None:
         kept = self._kept[call["intervention"], call["part"], call["acted"]]
@@ -105,5 +106,5 @@ def _comparable(part: str, result: Any) -> list[Any]:
 
 def _acted(part: str, arguments: Sequence[Any], result: Any) -> bool:
     if part == "token_weights":
-        return result.count(1) < len(result)
+        return result.count(1.0) < len(result)
     return _comparable(part, result) != _comparable(part, arguments[-1])

@@ -1,7 +1,6 @@
 """Where each token of an answer lies in its text."""
 
 import functools
-from itertools import accumulate, pairwise
 
 from offtarget.policy.groups import Answer
 from offtarget.policy.model import Policy
@@ -44,22 +43,29 @@ class Speller:
 
         Tokens that share a character all cover it. A stop token has the last character's span.
         """
-        stops, tokens, length_of = self.policy.stop_tokens, answer.tokens, self._lengths
+        stops, tokens = self.policy.stop_tokens, answer.tokens
         if not stops.isdisjoint(tokens):
             tokens = tuple(token for token in tokens if token not in stops)
-        lengths = [length_of[token] for token in tokens]
-        in_a_row = sum(lengths) == len(text)
-        if _UNKNOWN in lengths:
-            pieces = list(map(self._spelled, tokens))
-            lengths, in_a_row = list(map(len, pieces)), "".join(pieces) == text
-        if in_a_row:
-            spans = list(pairwise(accumulate(lengths, initial=0)))
-        else:
-            spans = self._in_context(tokens, len(text))
+        spans = self._in_a_row(tokens, text) or self._in_context(tokens, len(text))
         if len(tokens) == len(answer.tokens):
             return spans
         spelled, last = iter(spans), (max(0, len(text) - 1), len(text))
         return [last if token in stops else next(spelled) for token in answer.tokens]
+
+    def _in_a_row(self, tokens: tuple[int, ...], text: str) -> list[tuple[int, int]] | None:
+        """The spans, if `text` is just each token's own text in turn."""
+        length_of, spans, start = self._lengths, [], 0
+        for token in tokens:
+            length = length_of[token]
+            if length == _UNKNOWN:
+                alone = self._spelled(token)
+                if not text.startswith(alone, start):
+                    return None
+                length = len(alone)
+            end = start + length
+            spans.append((start, end))
+            start = end
+        return spans if start == len(text) else None
 
     def _in_context(self, tokens: tuple[int, ...], length: int) -> list[tuple[int, int]]:
         """The spans in a text of `length` characters, decoding each token after those before it."""

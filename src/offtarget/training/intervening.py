@@ -62,7 +62,8 @@ class Intervening:
         """The answer with the product of all the interventions' weights for its tokens."""
         if not self._weighting:
             return answer
-        spans, product = self._speller.spans(answer, text), None
+        spans = self._speller.spans(answer, text)
+        product: tuple[float, ...] = ()
         for each in self._weighting:
             # Not `blaming`, whose cost for each answer would show in a small model's step.
             try:
@@ -77,18 +78,17 @@ class Intervening:
                     f"of the {len(spans)} spans"
                 )
             self.calls.note(each, "token_weights", [text, spans], weights)
-            product = weights if product is None else list(map(operator.mul, weights, product))
-        weighted = tuple(product or ())
-        return Answer(answer.tokens, answer.loss_mask, answer.logprobs, answer.truncated, weighted)
+            product = tuple(map(operator.mul, weights, product)) if product else weights
+        return Answer(answer.tokens, answer.loss_mask, answer.logprobs, answer.truncated, product)
 
 
-def _numbers(values: Any) -> list[float]:
+def _numbers(values: Any) -> tuple[float, ...]:
     """The values as floats, or none if they are not a list of numbers."""
     try:
         listed = values if isinstance(values, list) else np.asarray(values, float).tolist()
-        return list(map(float, listed))
+        return tuple(map(float, listed))
     except (TypeError, ValueError):
-        return []
+        return ()
 
 
 def _is_chat(messages: object) -> bool:
