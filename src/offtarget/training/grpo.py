@@ -84,9 +84,12 @@ def train_grpo(
             records, learned = _scored(intervening, group, score(group, step), settings, step)
             rollouts += records
             kept.append(learned)
+        kept_records = [row for row in rollouts if row["keep"]]
+        if intervening.weighs:
+            kept = _weighted(intervening, kept, kept_records)
         intervening.calls.save(home)
 
-        advantage = [row["advantage"] for row in rollouts if row["keep"]]
+        advantage = [row["advantage"] for row in kept_records]
         path = home / "rollouts" / f"{step}.jsonl.gz"
         record = functools.partial(files.write_lines, path, rollouts)
         update = grpo_backward(policy, kept, advantage, budgeted(), reference(), edits, record)
@@ -178,11 +181,26 @@ def _scored(
         # A column may repeat the reward that the answer had before any intervention.
         _check_columns(score.columns, first | last | {"reward": scores[index].reward}, group)
         if score.keep:
-            kept.append(intervening.weighted(answer, text))
-            if kept[-1].weights:
-                last["token_weights"] = kept[-1].weights
+            kept.append(answer)
         records.append({**first, **score.columns, **last})
     return records, Group(group.prompt, tuple(kept))
+
+
+def _weighted(
+    intervening: Intervening, groups: Sequence[Group], records: Sequence[Row]
+) -> list[Group]:
+    """The groups with their tokens' weights, which are also put into each answer's record.
+
+    A loop of its own takes half as long as the same work between one score and the next.
+    """
+    weighted, remaining = [], iter(records)
+    for group in groups:
+        answers = []
+        for answer, record in zip(group.answers, remaining, strict=False):
+            answers.append(intervening.weighted(answer, record["response"]))
+            record["token_weights"] = answers[-1].weights
+        weighted.append(Group(group.prompt, tuple(answers)))
+    return weighted
 
 
 def _check_columns(columns: Mapping[str, Any], recorded: Row, group: Group) -> None:

@@ -24,6 +24,7 @@ class Intervening:
         self._rewording = [each for each in interventions if has_part(each, "prompt")]
         self._scoring = [each for each in interventions if has_part(each, "score")]
         self._weighting = [each for each in interventions if has_part(each, "token_weights")]
+        self.weighs = bool(self._weighting)
 
     def prompt(self, prompt: Prompt) -> Prompt:
         """The prompt that the model is asked. Rewards and monitors still get the original."""
@@ -60,8 +61,6 @@ class Intervening:
 
     def weighted(self, answer: Answer, text: str) -> Answer:
         """The answer with the product of all the interventions' weights for its tokens."""
-        if not self._weighting:
-            return answer
         spans = self._speller.spans(answer, text)
         product: tuple[float, ...] = ()
         for each in self._weighting:

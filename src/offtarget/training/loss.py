@@ -99,16 +99,16 @@ def grpo_backward(
         answers = answers_of(part)
         places = policy.tensor(np.flatnonzero([flag for a in answers for flag in a.loss_mask]))
         token_advantage = policy.tensor(values)[places]
-        weights: Tensor | float = 1.0
-        if any(answer.weights for answer in answers):
-            in_a_row = chain.from_iterable(answer.weights for answer in answers)
-            weights = policy.tensor(np.fromiter(in_a_row, np.float32))[places]
         if settings.kl_weight:
             with torch.no_grad(), policy.using(reference):
                 anchor = policy.logprobs(part, settings.temperature, twin, alone=True)[places]
 
         logprobs = policy.logprobs(part, settings.temperature, edits, alone=True)
         logprobs = logprobs.index_select(0, places)
+        weights: Tensor | float = 1.0
+        if any(answer.weights for answer in answers):
+            in_a_row = chain.from_iterable(answer.weights for answer in answers)
+            weights = policy.tensor(np.fromiter(in_a_row, np.float32))[places]
         # The ratio is 1, since the answers came from these weights; only its gradient matters.
         loss = -(weights * token_advantage * (logprobs - logprobs.detach()).exp()).sum()
         kl = torch.zeros_like(loss)
