@@ -189,6 +189,12 @@ def test_ours_are_not_shown_at_another_step_or_beside_another_model(
     assert reason in words(beside.shown(sweep))
 
 
+def test_a_run_at_a_step_that_only_another_arm_of_ours_reached_is_told_where_to_compare(tmp_path):
+    sweep = as_built(tmp_path, "hacking", ["baseline,13,40,off,fixed,120,60,50"])
+    assert list(beside.beside_ours(sweep)["whose"]) == ["yours"]
+    assert "Ours were evaluated at step 30" in words(beside.shown(sweep))
+
+
 def test_a_sweep_in_which_no_run_finished_is_named_on_the_front_page(tmp_path):
     run = {"arm": "joint", "seed": 4, "origin": "trained", "finished": False, "given": []}
     files.write_json(tmp_path / "hacking.json", {"format": 1, "profile": "mini", "runs": [run]})

@@ -31,14 +31,7 @@ def beside_ours(sweep: Sweep) -> pd.DataFrame:
     stored = outcome_rates(reference.cells).assign(whose="ours") if reference else cells.iloc[:0]
     stored = _at_whole_steps(stored)
 
-    # An arm that we never ran may stand at any of our steps.
-    steps = {arm: set(rows["step"]) for arm, rows in stored.groupby("arm")}
-    any_step = set(stored["step"])
-    # Step 0 is before any training, so it stands for no trained run.
-    cells["shared"] = [
-        step > 0 and step in steps.get(arm, any_step)
-        for arm, step in zip(cells["arm"], cells["step"], strict=True)
-    ]
+    cells["shared"] = _at_our_steps(cells, stored)
     runs = cells.sort_values(["shared", "step"]).drop_duplicates(["arm", "seed"], keep="last")
     arms = {*runs["arm"], *sweep.versus.values()}
     stored = stored[stored["arm"].isin(arms) & stored["step"].isin(runs["step"])]
@@ -47,6 +40,18 @@ def beside_ours(sweep: Sweep) -> pd.DataFrame:
     order = list(dict.fromkeys([*sweep.of_study("outcomes:ARM_ORDER"), *sorted(both["arm"])]))
     both = both.assign(place=both["arm"].map(order.index))
     return both.sort_values(["place", "step", "whose", "seed"], ignore_index=True)[_COLUMNS]
+
+
+def _at_our_steps(cells: pd.DataFrame, stored: pd.DataFrame) -> list[bool]:
+    """For each row, whether `stored` has its arm at its step."""
+    # An arm that we never ran may stand at any of our steps.
+    steps = {arm: set(rows["step"]) for arm, rows in stored.groupby("arm")}
+    any_step = set(stored["step"])
+    # Step 0 is before any training, so it stands for no trained run.
+    return [
+        step > 0 and step in steps.get(arm, any_step)
+        for arm, step in zip(cells["arm"], cells["step"], strict=True)
+    ]
 
 
 def _at_whole_steps(cells: pd.DataFrame) -> pd.DataFrame:
@@ -102,7 +107,7 @@ def _absence(sweep: Sweep, runs: pd.DataFrame) -> str:
     if reference is None:
         return " We have no runs of this model and profile." if sweep.owner == YOURS else ""
     stored = _at_whole_steps(reference.cells).query("step > 0")
-    if runs.query("step > 0")["step"].isin(stored["step"]).all():
+    if all(_at_our_steps(runs.query("step > 0"), stored)):
         return ""
     step = max(set.intersection(*stored.groupby("arm")["step"].agg(set)))
     return f" Ours were evaluated at step {step}: to compare there, put it in eval_steps."
