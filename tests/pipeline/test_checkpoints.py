@@ -15,6 +15,7 @@ from reading import chapter
 from offtarget import OfftargetError, laundering, resources
 from offtarget.cli import main
 from offtarget.hacking import Experiment
+from offtarget.pipeline import dry_run
 from offtarget.policy import Policy, Removal
 from offtarget.records import files
 from offtarget.records.backups import REPOSITORY
@@ -253,6 +254,21 @@ def test_verify_follows_the_links_of_the_hubs_cache(home, hub, tmp_path, capsys)
     hub.trees[REPOSITORY, "main"] = home / "tree"
     assert main(["verify", snapshot_download(REPOSITORY)]) == 0
     assert "files match" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("changes", "verbs"),
+    [
+        ({"steps": 3, "threads": 2}, ["copy", "copy"]),
+        ({"block": 12}, ["copy", "train"]),
+        ({"start_steps": 10}, ["train", "train"]),
+        ({"shipped": False}, ["train", "train"]),
+    ],
+)
+def test_a_first_dry_run_knows_what_the_package_holds(changes, verbs, tmp_path):
+    experiment = Experiment("smol", tmp_path, **changes)
+    tasks = map(experiment.task, ["start", "directions"])
+    assert [dry_run._work(task, has_inputs=False)[0] for task in tasks] == verbs
 
 
 def test_a_grids_dry_run_shares_every_stage_that_it_can_and_needs_its_device(capsys, monkeypatch):

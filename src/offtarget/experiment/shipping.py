@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from offtarget import resources
+from offtarget.experiment import registry
 from offtarget.experiment.tasks import Task
 from offtarget.identity import digest
 from offtarget.records import files
@@ -37,6 +38,16 @@ def shipped(task: Task) -> Path | None:
     if task.run or not (task.settings.shipped and path.exists()):
         return None
     return path.parent if digest(read_record(path)["recipe"]) == digest(recipe(task)) else None
+
+
+def expected(task: Task) -> bool:
+    """Whether a task is set up as the shipped one was. Unlike `shipped`, it needs no inputs."""
+    if task.run or not (task.settings.shipped and (folder_of(task) / RECIPE).exists()):
+        return False
+    study = registry.find(task.study.name)
+    usual = study.profiles[study.usual_profile]
+    usual = usual.updated({name: getattr(task.settings, name) for name in usual.names("rounding")})
+    return task.plan == Task(study, usual, task.home, task.kind).plan
 
 
 def ship(task: Task) -> None:

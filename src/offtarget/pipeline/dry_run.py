@@ -18,6 +18,7 @@ from offtarget.settings import MINIATURE
 _SAMPLED = {"cpu": (1.2e-4, 2.5e-11), "cuda": (3e-5, 1.3e-14)}
 _TRAINED = {"cpu": (1.2e-4, 3.5e-11), "cuda": (3e-5, 1.5e-14)}
 _STARTING_SECONDS, _BYTES_A_TOKEN = 12, 2
+_COPY = ("copy", "from the package", ())
 
 
 def describe(plan: Plan, slots: int) -> Iterator[str]:
@@ -65,13 +66,13 @@ def _work(task: Task, has_inputs: bool) -> tuple[str, str, Sequence[Stage]]:
         verb = "load" if run.checkpoint else "evaluate"
     note = f"from {run.adapter}" if run and run.adapter else ""
     if not has_inputs and task.kind != MINIATURE:  # A miniature is made from no download.
-        return verb, note, task.stages
+        return _COPY if shipping.expected(task) else (verb, note, task.stages)
     if task.folder.path.exists():
         if task.done:
             return "reuse", str(task.folder.path), []
         verb, note = "continue", str(task.folder.path)
     elif shipping.shipped(task):
-        return "copy", "from the package", []
+        return _COPY
     reused = [stage for stage in task.stages if _is_stored(task, stage)]
     stages = [stage for stage in task.stages if stage not in reused]
     if reused and stages:
