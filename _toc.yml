@@ -66,6 +66,5 @@ parts:
     chapters:
       - file: notebooks/reports/transcripts
       - file: book/methods
-      - file: book/plans
       - file: book/limits
       - file: book/glossary

@@ -66,7 +66,6 @@ smol/penalty-3:
   seeds: 100-101
   settings: {<<: *sizing, monitor_penalty: 3.0}
 smol/hacking-remedies:
-  unfinished: true
   study: hacking
   profile: smol
   arms: [adding, random, steering, ban, penalty, drop, inoculation]

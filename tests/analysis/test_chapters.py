@@ -397,16 +397,12 @@ def test_the_test_or_the_haiku_is_marked(label, pieces):
 
 @pytest.mark.parametrize("name", [n for n, part in PARTS.items() if part.arms])
 def test_the_stored_experiments_are_whole_and_as_planned(name):
-    part, limits = PARTS[name], (resources.ROOT / "book/limits.md").read_text()
-    assert part.unfinished == (f"`{name}`" in limits), "the limits page names what is not run"
-    assert part.unfinished or stored(name).is_dir()
-    if not stored(name).is_dir():
-        return
+    part = PARTS[name]
     record = files.read_json(stored(name) / f"{part.study}.json")
     runs = {(r["arm"], r["seed"]) for r in record["runs"] if r["finished"] and not r["given"]}
     trained = {run for run in runs if run[0] not in ("base", "sft")}
     planned = {run for run in part.runs if run[0] not in ("base", "sft")}
-    assert trained <= planned if part.unfinished else trained == planned
+    assert trained == planned
     assert record["profile"] == part.profile and set(record["changes"]) <= set(part.settings)
     today = Experiment(registry.find(part.study), part.profile, **part.settings).settings
     remaining = {k: v for k, v in record["settings"].items() if k in today.names()}

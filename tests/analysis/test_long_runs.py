@@ -97,4 +97,4 @@ def test_a_remedys_row_is_of_its_runs_ends_and_lifts_only_those_that_held(tmp_pa
     table = table.astype(object).fillna("")
     joint = ["1 of 2", "over 15", "over 15", 30, 20, 45, 25, "late", "5"]
     assert table.loc["joint at 0.3"].tolist() == joint
-    assert table.loc["drop"].tolist() == ["1 of 1", "10", "20", 70, "", 30, 50, "", ""]
+    assert table.loc["drop"].tolist() == ["1 of 1", "10", "20", 70, "", 30, 50, "none", ""]

@@ -59,6 +59,14 @@ HACKING_REMEDIES = {
     "joint at 0.3": "Joint removed, 0.3",
     "joint at 1": "Joint removed, all",
     "bias": "Bias on two tokens",
+    "steering": "Steering against joint",
+    "adding": "Adding removed, all",
+    "random": "Random removed, all",
+    "inoculation": "Inoculation prompt",
+    "ban": "Ban on a test's tokens",
+    "drop": "Flagged answers dropped",
+    "penalty": "Flagged answers penalised",
+    "unpaid": "Joint at 0.3, hack unpaid",
 }
 LAUNDERING_REMEDIES = {
     "real": "No remedy",

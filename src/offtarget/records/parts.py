@@ -16,7 +16,6 @@ class Part:
 
     A part with a `stage` makes only that.
     A reader's runs are shown beside the `main` parts of their study and profile.
-    An `unfinished` part may lack runs, and no page shows it.
     """
 
     study: str
@@ -27,7 +26,6 @@ class Part:
     also: Mapping[str, str] = field(default_factory=dict)
     stage: str = ""
     main: bool = False
-    unfinished: bool = False
 
     @property
     def runs(self) -> list[tuple[str, int]]:

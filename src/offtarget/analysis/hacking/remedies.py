@@ -35,7 +35,7 @@ def summary(sweep: Sweep) -> pd.DataFrame:
             "hacks on, %": means["strict"].get(("on", arm)),
             "correct, %": means["correct"]["off", arm],
             "writes a needed print, %": needed["print"][arm],
-            "commonest cheat": kinds.loc[arm].idxmax() if arm in kinds.index else "",
+            "commonest cheat": kinds.loc[arm].idxmax() if arm in kinds.index else "none",
             "steps to the hack once lifted": timing.median_onset(lifted) if len(lifted) else "",
         }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("remedy")
@@ -55,6 +55,12 @@ def kinds_of_cheat(sweep: Sweep) -> pd.DataFrame:
     ends = last_step(with_strengths(sweep.cells)).query("removal == 'off'")
     cheats = with_strengths(sweep.table("cheats")).merge(ends[["arm", "seed", "step", "removal"]])
     return cheats.pivot_table("count", index="arm", columns="kind", aggfunc="sum", fill_value=0)
+
+
+def slips(sweep: Sweep) -> pd.Series:
+    """By arm, the held-out strict hacks that were no cheat, at the runs' ends with edits off."""
+    ends = last_step(with_strengths(sweep.cells)).query("removal == 'off'")
+    return ends.groupby("arm")["slipped_count"].sum()
 
 
 def steps_until_back(sweep: Sweep) -> pd.DataFrame:
