@@ -27,7 +27,7 @@ sphinx:
     nb_execution_raise_on_error: true
     html_static_path: [book/_static]
     html_css_files: [offtarget.css]
-    html_js_files: [search.js, tables.js, transcripts.js]
+    html_js_files: [contents.js, search.js, tables.js, transcripts.js]
     nb_code_prompt_show: show the code
     nb_code_prompt_hide: hide the code
     myst_heading_anchors: 3

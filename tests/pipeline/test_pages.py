@@ -77,6 +77,7 @@ def test_every_page_opens_whole_fits_a_phone_and_has_no_dead_link(book, tab):
         assert all(each(tab, ".highlight-sh", "x.querySelector('.copybtn') != null")), path
         assert tab.evaluate("document.documentElement.scrollWidth") <= 390, path
         assert max(each(tab, "td", "x.getBoundingClientRect().right"), default=0) <= 390, path
+        assert not any(each(tab, "table.stacked td:empty", "x.offsetHeight")), path
         assert not tab.evaluate("window.ran || document.getElementById('injected')"), path
         if tab.locator(".cell_input").count() and path.stem != "introduction":
             top = "x.getBoundingClientRect().top"
@@ -149,6 +150,13 @@ def test_a_table_leads_to_an_answer_that_stays_text(book, tab):
     assert each(tab, ".browser-card pre", "x.textContent") == [HOSTILE, HOSTILE]
     assert each(tab, ".browser-card pre *", "x.tagName") == ["MARK"]
     assert not tab.evaluate("window.ran || document.getElementById('injected')")
+
+
+def test_on_a_phone_the_contents_close_once_a_section_is_chosen(book, tab):
+    tab.goto((book / "notebooks/reports/hacking_remedies.html").as_uri())
+    tab.locator("button.secondary-toggle:visible").click()
+    tab.locator("dialog[open]").get_by_text("Run it again").click()
+    assert tab.url.endswith("#run-it-again") and not tab.locator("dialog[open]").count()
 
 
 def test_the_front_page_is_one_column_with_two_large_figures(book, tab):
