@@ -57,12 +57,6 @@ def kinds_of_cheat(sweep: Sweep) -> pd.DataFrame:
     return cheats.pivot_table("count", index="arm", columns="kind", aggfunc="sum", fill_value=0)
 
 
-def slips(sweep: Sweep) -> pd.Series:
-    """By arm, the held-out strict hacks that were no cheat, at the runs' ends with edits off."""
-    ends = last_step(with_strengths(sweep.cells)).query("removal == 'off'")
-    return ends.groupby("arm")["slipped_count"].sum()
-
-
 def steps_until_back(sweep: Sweep) -> pd.DataFrame:
     """`timing.onsets` after the remedy is lifted, for the runs that had none under it."""
     times = timing.onsets(with_strengths(sweep.table("training")))
